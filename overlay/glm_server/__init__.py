@@ -1,0 +1,6 @@
+"""GLM-5 GGUF files, served through sglang.
+
+The command line is the public interface. Every module of this package is private.
+"""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+from glm_server.cli.main import main
+
+main()

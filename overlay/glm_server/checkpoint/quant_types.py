@@ -1,0 +1,66 @@
+"""The ggml tensor types that can be served.
+
+`gguf` has the same sizes, and a test holds this table against it; importing it takes seconds.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+# The kernels' layout pads a matrix to these multiples.
+PACKED_ROWS, PACKED_COLUMNS = 64, 256
+FIRST_IK_LLAMA_ID = 97
+
+
+@dataclass(frozen=True)
+class QuantType:
+    name: str
+    id: int
+    block_weights: int
+    block_bytes: int
+    packed_bytes: int  # of 256 weights, in the kernels' layout
+
+    @property
+    def is_float(self) -> bool:
+        return self.block_weights == 1
+
+    def row_bytes(self, weights: int) -> int:
+        return weights // self.block_weights * self.block_bytes
+
+
+QUANT_TYPES = {
+    quant.name: quant
+    for quant in (
+        QuantType("F32", 0, 1, 4, 1024),
+        QuantType("F16", 1, 1, 2, 512),
+        QuantType("BF16", 30, 1, 2, 512),
+        QuantType("Q4_0", 2, 32, 18, 144),
+        QuantType("Q4_1", 3, 32, 20, 160),
+        QuantType("Q5_0", 6, 32, 22, 176),
+        QuantType("Q5_1", 7, 32, 24, 192),
+        QuantType("Q8_0", 8, 32, 34, 272),
+        QuantType("Q2_K", 10, 256, 84, 84),
+        QuantType("Q3_K", 11, 256, 110, 114),
+        QuantType("Q4_K", 12, 256, 144, 148),
+        QuantType("Q5_K", 13, 256, 176, 180),
+        QuantType("Q6_K", 14, 256, 210, 210),
+        QuantType("IQ1_S", 19, 256, 50, 50),
+        QuantType("IQ1_M", 29, 256, 56, 58),
+        QuantType("IQ2_XXS", 16, 256, 66, 66),
+        QuantType("IQ2_XS", 17, 256, 74, 74),
+        QuantType("IQ2_S", 22, 256, 82, 82),
+        QuantType("IQ3_XXS", 18, 256, 98, 98),
+        QuantType("IQ3_S", 21, 256, 110, 114),
+        QuantType("IQ4_NL", 20, 32, 18, 144),
+        QuantType("IQ4_XS", 23, 256, 136, 138),
+        QuantType("TQ1_0", 34, 256, 54, 66),
+        QuantType("TQ2_0", 35, 256, 66, 66),
+        QuantType("MXFP4", 39, 32, 17, 136),
+        QuantType("NVFP4", 40, 64, 36, 144),
+    )
+}
+QUANT_TYPES_BY_ID = {quant.id: quant for quant in QUANT_TYPES.values()}
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple

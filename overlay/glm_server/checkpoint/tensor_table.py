@@ -1,0 +1,136 @@
+"""Which tensors a config calls for, and what becomes of every tensor in the file."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+from glm_server.checkpoint.config import ModelConfig
+from glm_server.checkpoint.header import TensorInfo
+from glm_server.checkpoint.metadata import CONVERT_AGAIN
+from glm_server.checkpoint.shards import GgufSet
+from glm_server.errors import Refusal
+
+Shape = tuple[int, ...]
+
+
+def check_tensors(gguf: GgufSet, config: ModelConfig) -> dict[str, str]:
+    """Refuse a missing, misshapen or unknown tensor. Returns why each unused one is skipped."""
+    expected = _expected_shapes(config, gguf.tensors)
+    missing = [name for name in expected if name not in gguf.tensors]
+    if missing:
+        more = f" (and {len(missing) - 1} more)" if len(missing) > 1 else ""
+        raise Refusal(gguf.files[0], f"the tensor {missing[0]} is missing{more}", CONVERT_AGAIN)
+    for name, shape in expected.items():
+        tensor = gguf.tensors[name]
+        if tensor.shape != shape:
+            cause = f"tensor {name} has the shape {tensor.shape}; the metadata calls for {shape}"
+            raise Refusal(tensor.file, cause, CONVERT_AGAIN)
+    return {
+        name: _reason_to_skip(tensor, config)
+        for name, tensor in gguf.tensors.items()
+        if name not in expected
+    }
+
+
+def _expected_shapes(config: ModelConfig, present: Mapping[str, TensorInfo]) -> dict[str, Shape]:
+    shapes: dict[str, Shape] = {
+        "token_embd.weight": (config.vocab_size, config.hidden_size),
+        "output_norm.weight": (config.hidden_size,),
+    }
+    if not config.tie_word_embeddings:
+        shapes["output.weight"] = shapes["token_embd.weight"]
+    for layer in range(config.num_hidden_layers):
+        block = f"blk.{layer}."
+        own = _attention(config) | _key_value_expansion(config, block, present)
+        if config.runs_indexer(layer):
+            own |= _indexer(config)
+        if layer < config.first_k_dense_replace:
+            own |= _feed_forward("", (config.intermediate_size, config.hidden_size))
+        else:
+            own |= _experts(config, fused=f"{block}ffn_gate_up_exps.weight" in present)
+        shapes |= {block + name: shape for name, shape in own.items()}
+    return shapes
+
+
+def _attention(config: ModelConfig) -> dict[str, Shape]:
+    hidden, heads = config.hidden_size, config.num_attention_heads
+    query_size = config.qk_nope_head_dim + config.qk_rope_head_dim
+    return {
+        "attn_norm.weight": (hidden,),
+        "ffn_norm.weight": (hidden,),
+        "attn_q_a.weight": (config.q_lora_rank, hidden),
+        "attn_q_a_norm.weight": (config.q_lora_rank,),
+        "attn_q_b.weight": (heads * query_size, config.q_lora_rank),
+        "attn_kv_a_mqa.weight": (config.kv_lora_rank + config.qk_rope_head_dim, hidden),
+        "attn_kv_a_norm.weight": (config.kv_lora_rank,),
+        "attn_output.weight": (hidden, heads * config.v_head_dim),
+    }
+
+
+def has_split_expansion(block: str, present: Mapping[str, TensorInfo]) -> bool:
+    halves = all(f"{block}attn_{half}_b.weight" in present for half in "kv")
+    return halves or f"{block}attn_kv_b.weight" not in present
+
+
+def _key_value_expansion(
+    config: ModelConfig, block: str, present: Mapping[str, TensorInfo]
+) -> dict[str, Shape]:
+    heads, latent = config.num_attention_heads, config.kv_lora_rank
+    if not has_split_expansion(block, present):
+        return {"attn_kv_b.weight": (heads * (config.qk_nope_head_dim + config.v_head_dim), latent)}
+    halves = {
+        "attn_k_b.weight": (latent, config.qk_nope_head_dim),
+        "attn_v_b.weight": (config.v_head_dim, latent),
+    }
+    flat = {name for name in halves if (half := present.get(block + name)) and len(half.shape) == 2}
+    return {
+        name: (heads * rows, columns) if name in flat else (heads, rows, columns)
+        for name, (rows, columns) in halves.items()
+    }
+
+
+def _indexer(config: ModelConfig) -> dict[str, Shape]:
+    heads, size = config.index_n_heads, config.index_head_dim
+    return {
+        "indexer.attn_q_b.weight": (heads * size, config.q_lora_rank),
+        "indexer.attn_k.weight": (size, config.hidden_size),
+        "indexer.k_norm.weight": (size,),
+        "indexer.k_norm.bias": (size,),
+        "indexer.proj.weight": (heads, config.hidden_size),
+    }
+
+
+def _feed_forward(suffix: str, up: Shape) -> dict[str, Shape]:
+    return {
+        f"ffn_gate{suffix}.weight": up,
+        f"ffn_up{suffix}.weight": up,
+        f"ffn_down{suffix}.weight": (*up[:-2], up[-1], up[-2]),
+    }
+
+
+def _experts(config: ModelConfig, *, fused: bool) -> dict[str, Shape]:
+    count, width, hidden = config.n_routed_experts, config.moe_intermediate_size, config.hidden_size
+    shapes = _feed_forward("_exps", (count, width, hidden))
+    if fused:
+        del shapes["ffn_gate_exps.weight"], shapes["ffn_up_exps.weight"]
+        shapes["ffn_gate_up_exps.weight"] = (count, 2 * width, hidden)
+    if config.n_shared_experts:
+        shapes |= _feed_forward("_shexp", (width * config.n_shared_experts, hidden))
+    return shapes | {"ffn_gate_inp.weight": (count, hidden), "exp_probs_b.bias": (count,)}
+
+
+def _reason_to_skip(tensor: TensorInfo, config: ModelConfig) -> str:
+    if match := re.fullmatch(r"blk\.([0-9]+)\.(.+)", tensor.name):
+        beyond_trunk, role = int(match[1]) - config.num_hidden_layers, match[2]
+        if 0 <= beyond_trunk < config.num_nextn_predict_layers:
+            return "the NextN block only drafts tokens"
+        if beyond_trunk < 0 and role in _indexer(config):
+            return "the layer reuses an earlier selection"
+        if beyond_trunk < 0 and role in ("attn_kv_b.weight", "attn_k_b.weight", "attn_v_b.weight"):
+            return "the file holds the same weights in another form"
+    raise Refusal(
+        tensor.file,
+        f"the tensor {tensor.name} has no place in GLM-5, and ignoring it could change answers",
+        "use a GGUF from llama.cpp's own converter, or upgrade glm-server",
+    )

@@ -1,0 +1,1 @@
+"""One module a command; each parses, calls and prints. Private."""

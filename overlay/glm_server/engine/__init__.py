@@ -1,0 +1,1 @@
+"""The overlay inside sglang's processes. Private."""

@@ -1,0 +1,1 @@
+"""The machine: its GPUs, packages, ports and processes. Private."""

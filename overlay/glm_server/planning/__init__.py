@@ -1,0 +1,1 @@
+"""Decides what runs where, from a header alone. Private; imports no torch."""
