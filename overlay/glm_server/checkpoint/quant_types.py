@@ -10,6 +10,8 @@ from dataclasses import dataclass
 # The kernels' layout pads a matrix to these multiples.
 PACKED_ROWS, PACKED_COLUMNS = 64, 256
 FIRST_IK_LLAMA_ID = 97
+# The most that choosing keys allocates at once, whatever the context and the batch.
+INDEXER_SCRATCH_BYTES = 512 << 20
 
 
 @dataclass(frozen=True)
@@ -64,3 +66,9 @@ QUANT_TYPES_BY_ID = {quant.id: quant for quant in QUANT_TYPES.values()}
 
 def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
+
+
+def packed_size(quant: QuantType, stack: int, rows: int, columns: int) -> int:
+    """The bytes of a stack of matrices in the kernels' layout."""
+    blocks = round_up(columns, PACKED_COLUMNS) // PACKED_COLUMNS
+    return stack * round_up(rows, PACKED_ROWS) * blocks * quant.packed_bytes

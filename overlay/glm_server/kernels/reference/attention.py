@@ -1,0 +1,47 @@
+"""The latent cache, and attention over chosen rows of it."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from glm_server.kernels.caches import FP8_GROUP, FP8_ROPE_START, LATENT
+from glm_server.kernels.reference.fp8 import from_fp8, to_fp8
+
+_GATHERED_ROWS = 1 << 15
+
+
+def store_latent(cache: Tensor, slots: Tensor, latent: Tensor, rope: Tensor) -> None:
+    if cache.dtype != torch.uint8:
+        cache[slots] = torch.cat([latent, rope], dim=1).to(cache.dtype)
+        return
+    codes, scales = to_fp8(latent.unflatten(1, (LATENT // FP8_GROUP, FP8_GROUP)))
+    fields = codes.flatten(1), scales.flatten(1), rope.to(torch.bfloat16)
+    cache[slots] = torch.cat([field.contiguous().view(torch.uint8) for field in fields], dim=1)
+
+
+def read_latent(cache: Tensor, slots: Tensor) -> Tensor:
+    """fp32 [..., 576]."""
+    rows = cache[slots]
+    if cache.dtype != torch.uint8:
+        return rows.float()
+    codes = rows[..., :LATENT].unflatten(-1, (-1, FP8_GROUP))
+    scales = rows[..., LATENT:FP8_ROPE_START].view(torch.float32)
+    rope = rows[..., FP8_ROPE_START:].view(torch.bfloat16)
+    return torch.cat([from_fp8(codes, scales[..., None]).flatten(-2), rope.float()], dim=-1)
+
+
+def sparse_attention(
+    q_latent: Tensor, q_rope: Tensor, cache: Tensor, slots: Tensor, scale: float
+) -> Tensor:
+    output = q_latent.new_empty(q_latent.shape)
+    step = max(1, _GATHERED_ROWS // slots.shape[1])
+    for start in range(0, len(slots), step):
+        tokens = slice(start, start + step)
+        absent = slots[tokens] < 0
+        rows = read_latent(cache, slots[tokens].clamp(min=0)).masked_fill_(absent[..., None], 0)
+        queries = torch.cat([q_latent[tokens], q_rope[tokens]], dim=-1).float()
+        scores = (queries @ rows.mT * scale).masked_fill_(absent[:, None], -torch.inf)
+        weights = scores.softmax(-1).masked_fill_(absent[:, None], 0)
+        output[tokens] = weights @ rows[..., :LATENT]
+    return output
