@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 
 class Refusal(Exception):
@@ -32,3 +34,12 @@ class Refusals(Refusal):
 def refuse_if_any(reasons: Sequence[Refusal]) -> None:
     if reasons:
         raise Refusals(reasons)
+
+
+@contextmanager
+def exit_on_refusal() -> Iterator[None]:
+    try:
+        yield
+    except Refusal as refusal:
+        print(f"glm-server: {refusal}", file=sys.stderr, flush=True)
+        raise SystemExit(refusal.exit_status) from None

@@ -1,0 +1,149 @@
+"""Defaults and refusals in sglang's argument resolution, so that `sglang serve` gets them too."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from sglang.srt.arg_groups.overrides import declare_resolution, model_config_of, resolving_view
+from sglang.srt.configs.model_config import is_glm_moe_dsa
+from sglang.srt.model_executor.cuda_graph_config import Backend
+
+from glm_server.checkpoint.config import INDEX_HEAD_DIM, INDEX_HEADS, KV_LORA_RANK, MAX_INDEX_TOPK
+from glm_server.engine.device_ops import kernels_kind
+from glm_server.engine.gguf_files import glm_model
+from glm_server.errors import Refusal, exit_on_refusal, refuse_if_any
+from glm_server.patching.apply import require_patches
+from glm_server.planning.placement import check_split
+from glm_server.settings import ATTENTION_BACKEND, OLDEST_CAPABILITY, cpu_environment
+
+Step = Callable[[Any], None]
+
+# sglang's field: the only value that works.
+_BACKEND_NEEDS = {
+    "tokenizer_worker_num": 1,  # such workers load no plugins
+    "page_size": 64,
+    "prefill_attention_backend": None,
+    "decode_attention_backend": None,
+    "dsa_prefill_backend": None,
+    "dsa_decode_backend": None,
+    "dcp_size": 1,
+    "attn_cp_size": 1,
+    "attn_dp_size": 1,
+    "enable_prefill_cp": False,
+    "enable_hisparse": False,
+    "enable_two_batch_overlap": False,
+    "enable_torch_compile": False,
+    "enable_unified_memory": False,
+    "disaggregation_mode": "null",
+    "speculative_algorithm": None,
+}
+_GGUF_NEEDS = {
+    "tokenizer_worker_num": 1,
+    "load_format": "gguf",
+    "quantization": "gguf",
+    "ep_size": 1,
+    "attn_dp_size": 1,
+    "moe_dense_tp_size": None,
+    "moe_a2a_backend": "none",
+    "cpu_offload_gb": 0,
+    "enable_eplb": False,
+    "enable_lora": None,
+    "lora_paths": None,
+}
+
+
+@exit_on_refusal()
+def choose_defaults(server_args: Any, stock: Step) -> None:
+    args = resolving_view(server_args)
+    if args.device is None and not torch.cuda.is_available():
+        declare_resolution(server_args, "glm_server", device="cpu")
+    stock(server_args)
+    is_gguf = glm_model(args.model_path) is not None
+    on_cpu = args.device == "cpu"
+    backend = args.attention_backend
+    # Nothing else runs sparse attention on a CPU.
+    if backend is None and (is_gguf or (on_cpu and _is_glm(server_args))):
+        backend = ATTENTION_BACKEND
+    if is_gguf or backend == ATTENTION_BACKEND:
+        require_patches()
+    if backend != ATTENTION_BACKEND:
+        return
+    declare_resolution(
+        server_args,
+        "glm_server",
+        attention_backend=backend,
+        disable_prefill_cuda_graph=True,
+        disable_decode_cuda_graph=True,
+    )
+    if on_cpu:
+        for name, value in cpu_environment(args.tp_size * args.pp_size, kernels_kind()).items():
+            os.environ.setdefault(name, value)
+
+
+def _is_glm(server_args: Any) -> bool:
+    return bool(is_glm_moe_dsa(model_config_of(server_args).hf_config))
+
+
+@exit_on_refusal()
+def refuse_unsupported(server_args: Any, stock: Step) -> None:
+    stock(server_args)
+    args = resolving_view(server_args)
+    reasons: dict[str, Refusal] = {}
+    if gguf := glm_model(args.model_path):
+        check_split(gguf, args.tp_size)
+        reasons |= {r.subject: r for r in _unmet(args, _GGUF_NEEDS, "a GLM-5 GGUF")}
+    if args.attention_backend == ATTENTION_BACKEND:
+        reasons |= {r.subject: r for r in _backend_reasons(args, model_config_of(server_args))}
+    refuse_if_any(list(reasons.values()))
+
+
+def _unmet(args: Any, needs: dict[str, Any], who: str) -> Iterator[Refusal]:
+    for field, needed in needs.items():
+        value = getattr(args, field)
+        if value != needed and (value or needed):
+            flag = f"--{field.replace('_', '-')}" + ("" if value is True else f" {value}")
+            yield Refusal(flag, f"does not work with {who}", "leave this option out")
+
+
+def _backend_reasons(args: Any, model_config: Any) -> Iterator[Refusal]:
+    yield from _unmet(args, _BACKEND_NEEDS, ATTENTION_BACKEND)
+    for phase in ("prefill", "decode"):
+        if getattr(args.cuda_graph_config, phase).backend != Backend.DISABLED:
+            cause = f"{ATTENTION_BACKEND} would replay stale metadata in them"
+            yield Refusal(f"{phase} CUDA graphs", cause, f"leave --cuda-graph-backend-{phase} out")
+    own_type = ("bf16", "bfloat16") if model_config.dtype == torch.bfloat16 else ()
+    if args.kv_cache_dtype not in ("auto", "fp8_e4m3", *own_type):
+        cause = "not a cache type that the kernels read at this --dtype"
+        yield Refusal(f"--kv-cache-dtype {args.kv_cache_dtype}", cause, "use auto or fp8_e4m3")
+    if model_config.dtype == torch.float16:
+        yield Refusal("--dtype float16", "this model's activations overflow it", "use bfloat16")
+    if args.device == "cuda":
+        yield from _gpu_reasons(model_config)
+    elif args.device != "cpu" or torch.cuda.is_available():
+        cause = f"{ATTENTION_BACKEND} runs on NVIDIA GPUs, or on a CPU when none is visible"
+        yield Refusal(f"--device {args.device}", cause, "for a CPU, set CUDA_VISIBLE_DEVICES=''")
+    if not _has_glm_attention(model_config.hf_config):
+        cause = f"{ATTENTION_BACKEND} is written for GLM-5's attention and indexer"
+        yield Refusal(args.model_path, cause, "choose another --attention-backend")
+
+
+def _gpu_reasons(model_config: Any) -> Iterator[Refusal]:
+    if model_config.dtype == torch.float32:
+        yield Refusal("--dtype float32", "is for exact comparison on a CPU", "use bfloat16")
+    major, minor = torch.cuda.get_device_capability()
+    if (major, minor) < OLDEST_CAPABILITY:
+        cause = f"SM{major}{minor} has no bf16 tensor cores"
+        yield Refusal("this GPU", cause, "use a card of SM80 (Ampere) or newer")
+
+
+def _has_glm_attention(config: Any) -> bool:
+    return bool(
+        is_glm_moe_dsa(config)
+        and getattr(config, "indexer_rope_interleave", False)
+        and (config.index_n_heads, config.index_head_dim) == (INDEX_HEADS, INDEX_HEAD_DIM)
+        and config.kv_lora_rank == KV_LORA_RANK
+        and config.index_topk <= MAX_INDEX_TOPK
+    )

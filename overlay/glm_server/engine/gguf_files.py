@@ -1,0 +1,72 @@
+"""Gives sglang the config, tokenizer and generation settings of a GLM-5 GGUF, from the file alone."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from sglang.srt.utils.hf_transformers.common import (
+    attach_additional_stop_token_ids,
+    check_gguf_file,
+)
+from sglang.srt.utils.patch_tokenizer import patch_tokenizer
+from transformers import GenerationConfig, GlmMoeDsaConfig, PreTrainedTokenizerFast
+
+from glm_server.checkpoint.config import ARCHITECTURE
+from glm_server.checkpoint.header import read_header
+from glm_server.checkpoint.model import GgufModel, open_model
+from glm_server.settings import INDEX_SHARING_VARIABLE
+
+
+@functools.cache
+def glm_model(path: str) -> GgufModel | None:
+    """The model at `path`, or None for what sglang reads by itself."""
+    if not check_gguf_file(path):
+        return None
+    # Only the first shard of a set names the architecture, and sglang reads no other sets.
+    if read_header(Path(path)).metadata.get("general.architecture", ARCHITECTURE) != ARCHITECTURE:
+        return None
+    return open_model(Path(path), os.environ.get(INDEX_SHARING_VARIABLE, "auto"))
+
+
+def get_config(stock: Callable[..., Any], model: str, *args: Any, **options: Any) -> Any:
+    gguf = glm_model(model)
+    if gguf is None:
+        return stock(model, *args, **options)
+    config = GlmMoeDsaConfig(
+        **gguf.config.as_transformers(),
+        dtype="bfloat16",
+        router_fp32=True,
+        bos_token_id=None,
+        pad_token_id=gguf.vocabulary.special_ids.get("padding"),
+        eos_token_id=gguf.vocabulary.stop_ids(),
+    )
+    config.update(options.get("model_override_args") or {})
+    return config
+
+
+def get_tokenizer(stock: Callable[..., Any], tokenizer_name: str, *args: Any, **options: Any) -> Any:
+    gguf = glm_model(tokenizer_name)
+    if gguf is None:
+        return stock(tokenizer_name, *args, **options)
+    vocabulary = gguf.vocabulary
+    backend = vocabulary.build_tokenizer()
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        eos_token=backend.id_to_token(vocabulary.special_ids["eos"]),
+        chat_template=vocabulary.chat_template,
+        clean_up_tokenization_spaces=False,
+    )
+    attach_additional_stop_token_ids(tokenizer)
+    return patch_tokenizer(tokenizer)
+
+
+def get_generation_config(stock: Callable[..., Any], model: str, *args: Any, **options: Any) -> Any:
+    gguf = glm_model(model)
+    if gguf is None:
+        return stock(model, *args, **options)
+    vocabulary = gguf.vocabulary
+    return GenerationConfig(do_sample=True, eos_token_id=vocabulary.stop_ids(), **vocabulary.sampling)

@@ -1,0 +1,1 @@
+"""The pinned sglang, and our patches to it."""

@@ -1,0 +1,21 @@
+"""What the command line and the engine's processes agree on."""
+
+from __future__ import annotations
+
+import os
+
+ATTENTION_BACKEND = "sm120_sparse_mla"
+KERNELS_VARIABLE = "GLM_SERVER_KERNELS"
+INDEX_SHARING_VARIABLE = "GLM_SERVER_INDEX_SHARING"
+OLDEST_CAPABILITY = (8, 0)
+
+
+def cpu_environment(ranks: int, kernels: str) -> dict[str, str]:
+    """What sglang needs to run on a CPU. Its processes read these as they import."""
+    cores = ",".join(map(str, sorted(os.sched_getaffinity(0))))
+    environment = {
+        "TORCHDYNAMO_DISABLE": "1",
+        "SGLANG_CPU_OMP_THREADS_BIND": "|".join([cores] * ranks),
+        "SGLANG_ROPE_CACHE_FP32": "1",
+    }
+    return environment | ({"TRITON_INTERPRET": "1"} if kernels == "triton" else {})
