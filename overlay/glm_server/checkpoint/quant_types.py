@@ -8,10 +8,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 # The kernels' layout pads a matrix to these multiples.
-PACKED_ROWS, PACKED_COLUMNS = 64, 256
+PACKED_ROWS, PACKED_COLUMNS = 16, 256
 FIRST_IK_LLAMA_ID = 97
 # The most that choosing keys allocates at once, whatever the context and the batch.
 INDEXER_SCRATCH_BYTES = 512 << 20
+# Likewise for a layer's experts, or a dense matrix decoded for a long prompt.
+MATMUL_SCRATCH_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)

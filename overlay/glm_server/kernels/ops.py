@@ -101,4 +101,8 @@ def load_ops(kind: Kind) -> Ops:
         from glm_server.kernels import reference
 
         return reference
+    if kind == "triton":
+        from glm_server.kernels import triton_ops
+
+        return triton_ops
     raise ValueError(f"no kernels of kind {kind!r}")

@@ -1,0 +1,108 @@
+"""The one way that a kernel is launched, so that launches can be recorded and compiled offline."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a choice of tiles depends on."""
+
+    name: str
+    capability: int  # 120 for SM120; 0 for the interpreter
+    multiprocessors: int
+
+    @property
+    def interpreted(self) -> bool:
+        return self.capability == 0
+
+    @property
+    def has_fp8(self) -> bool:
+        return self.capability >= 89
+
+
+INTERPRETER = Target("interpreter", 0, 1)
+_TYPES = {
+    torch.bfloat16: "bf16",
+    torch.float16: "f16",
+    torch.float32: "f32",
+    torch.uint8: "u8",
+    torch.int32: "i32",
+    torch.int64: "i64",
+}
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Any
+    grid: tuple[int, ...]
+    args: tuple[Any, ...]
+    options: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        """The kernel, and all that tells one compiled variant of it from another."""
+        constants = [
+            f"{value}" if hasattr(value, "__dataclass_fields__") else f"{key.lower()}={value}"
+            for key, value in self.options.items()
+            if key.isupper() and value is not None
+        ]
+        types = [
+            _TYPES[arg.dtype] if isinstance(arg, torch.Tensor) else "-"
+            for arg in self.args
+            if arg is None or isinstance(arg, torch.Tensor)
+        ]
+        return f"{self.kernel.__name__.removesuffix('_kernel')} {' '.join(constants)} ({','.join(types)})"
+
+
+_recording: ContextVar[tuple[Target, list[Launch]] | None] = ContextVar("recording", default=None)
+
+
+@contextmanager
+def recording(target: Target) -> Iterator[list[Launch]]:
+    """Collect the launches that `target` would get, and run none. Meta tensors will do."""
+    launches: list[Launch] = []
+    token = _recording.set((target, launches))
+    try:
+        yield launches
+    finally:
+        _recording.reset(token)
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+    if 0 in grid:
+        return
+    if active := _recording.get():
+        active[1].append(Launch(kernel, grid, args, options))
+    elif not args[0].is_meta:
+        kernel[grid](*args, **options)
+
+
+def target_of(device: torch.device) -> Target:
+    if active := _recording.get():
+        return active[0]
+    if triton.knobs.runtime.interpret or device.type == "meta":
+        return INTERPRETER
+    if device.type != "cuda":
+        raise RuntimeError(f"Triton kernels on {device} need TRITON_INTERPRET=1")
+    return _card(device)
+
+
+@functools.cache
+def _card(device: torch.device) -> Target:
+    card = torch.cuda.get_device_properties(device)
+    return Target(card.name, card.major * 10 + card.minor, card.multi_processor_count)
+
+
+def rows_of(values: torch.Tensor) -> torch.Tensor:
+    """`values`, copied only if its last axis is strided."""
+    return values if values.stride(-1) == 1 else values.contiguous()
