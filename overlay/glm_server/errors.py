@@ -6,6 +6,8 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from glm_server.status import notify_systemd, report_refusal
+
 
 class Refusal(Exception):
     """Input or a setup that cannot work: what it concerns, why, and what to do."""
@@ -42,4 +44,6 @@ def exit_on_refusal() -> Iterator[None]:
         yield
     except Refusal as refusal:
         print(f"glm-server: {refusal}", file=sys.stderr, flush=True)
+        report_refusal(refusal)
+        notify_systemd(STATUS=refusal)
         raise SystemExit(refusal.exit_status) from None

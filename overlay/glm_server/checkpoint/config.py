@@ -120,7 +120,8 @@ def read_config(
         num_attention_heads=keys.integer("attention.head_count", most=1024),
         q_lora_rank=keys.integer("attention.q_lora_rank"),
         kv_lora_rank=exactly("attention.kv_lora_rank", KV_LORA_RANK),
-        qk_nope_head_dim=keys.integer(f"attention.key_length{suffix}", least=ROPE_DIM + 1) - ROPE_DIM,
+        qk_nope_head_dim=keys.integer(f"attention.key_length{suffix}", least=ROPE_DIM + 1)
+        - ROPE_DIM,
         qk_rope_head_dim=exactly("rope.dimension_count", ROPE_DIM),
         v_head_dim=keys.integer(f"attention.value_length{suffix}"),
         n_routed_experts=experts,

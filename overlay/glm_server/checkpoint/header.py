@@ -228,7 +228,9 @@ def _tensor_entry(cursor: _Cursor) -> tuple[str, tuple[int, ...], QuantType, int
             "use a quant made with mainline llama.cpp, such as UD-Q4_K_XL",
         )
     if not dimensions or 0 in dimensions or dimensions[0] % quant.block_weights:
-        raise cursor.corrupt(f"tensor {name} has the shape {dimensions}, not whole {quant.name} blocks")
+        raise cursor.corrupt(
+            f"tensor {name} has the shape {dimensions}, not whole {quant.name} blocks"
+        )
     return name, tuple(reversed(dimensions)), quant, offset
 
 

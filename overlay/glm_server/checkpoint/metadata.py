@@ -34,7 +34,9 @@ class Metadata:
     def invalid(self, key: str, expected: str) -> Refusal:
         value = self.values.get(self.prefix + key)
         found = f"{len(value)} items" if isinstance(value, tuple | Strings) else repr(value)[:60]
-        return Refusal(self.file, f"{self.prefix}{key} is {found}; expected {expected}", CONVERT_AGAIN)
+        return Refusal(
+            self.file, f"{self.prefix}{key} is {found}; expected {expected}", CONVERT_AGAIN
+        )
 
     def integer(
         self, key: str, default: int | None = None, *, least: int = 1, most: int = 1 << 24

@@ -11,7 +11,9 @@ from typing import Any
 from glm_server.checkpoint.header import Header, TensorInfo, read_header
 from glm_server.errors import Refusal
 
-_SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.I)
+_SHARD_NAME = re.compile(
+    r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.I
+)
 _ONE_DOWNLOAD = "download all shards of one quant, at one revision, into a folder of their own"
 
 
@@ -39,7 +41,9 @@ def shard_names(name: str) -> list[str]:
 
 def first_shards(names: Iterable[str]) -> list[str]:
     """One name for each model among `names`."""
-    return sorted({_SHARD_NAME.sub(r"\g<stem>-00001-of-\g<count>\g<suffix>", name) for name in names})
+    return sorted(
+        {_SHARD_NAME.sub(r"\g<stem>-00001-of-\g<count>\g<suffix>", name) for name in names}
+    )
 
 
 def gguf_names_in(folder: Path) -> list[str]:

@@ -11,6 +11,7 @@ from glm_server.errors import Refusal
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
+    from tokenizers.pre_tokenizers import PreTokenizer
 
 # A GGUF names its pre-tokenizer ("glm4") and leaves the pattern to the reader.
 _SPLIT_PATTERN = (
@@ -34,7 +35,9 @@ class Vocabulary:
     sampling: dict[str, float]
 
     def stop_ids(self) -> list[int]:
-        stated = [self.special_ids[role] for role in ("eos", "eot", "eom") if role in self.special_ids]
+        stated = [
+            self.special_ids[role] for role in ("eos", "eot", "eom") if role in self.special_ids
+        ]
         named = [
             index
             for index, token in enumerate(self.tokens)
@@ -43,7 +46,7 @@ class Vocabulary:
         return list(dict.fromkeys(stated + named))
 
     def build_tokenizer(self) -> Tokenizer:
-        from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
+        from tokenizers import AddedToken, Tokenizer, decoders, models
 
         tokens = list(self.tokens)
         ids = {token: index for index, token in enumerate(tokens)}
@@ -53,12 +56,7 @@ class Vocabulary:
         except Exception as error:  # tokenizers raises nothing narrower
             cause = f"its merges do not fit its vocabulary: {error}"
             raise Refusal(self.file, cause, CONVERT_AGAIN) from None
-        tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-            [
-                pre_tokenizers.Split(Regex(_SPLIT_PATTERN), behavior="isolated"),
-                pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-            ]
-        )
+        tokenizer.pre_tokenizer = pre_tokenizer()
         tokenizer.decoder = decoders.ByteLevel()
         tokenizer.add_tokens(
             [
@@ -68,6 +66,17 @@ class Vocabulary:
             ]
         )
         return tokenizer
+
+
+def pre_tokenizer() -> PreTokenizer:
+    from tokenizers import Regex, pre_tokenizers
+
+    return pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(_SPLIT_PATTERN), behavior="isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
 
 
 def read_vocabulary(metadata: Metadata) -> Vocabulary:
@@ -80,7 +89,9 @@ def read_vocabulary(metadata: Metadata) -> Vocabulary:
         raise keys.invalid("tokens", "a vocabulary")
     roles = [role for role in ("eot", "eom", "bos", "padding") if f"{role}_token_id" in keys]
     sampling = metadata.under("general.sampling")
-    defaults = {name: sampling.number(key) for key, name in _SAMPLING_KEYS.items() if key in sampling}
+    defaults = {
+        name: sampling.number(key) for key, name in _SAMPLING_KEYS.items() if key in sampling
+    }
     if "top_k" in sampling and (top_k := sampling.integer("top_k", least=-1)) > 0:
         defaults["top_k"] = top_k
     return Vocabulary(

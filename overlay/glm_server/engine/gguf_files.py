@@ -48,7 +48,9 @@ def get_config(stock: Callable[..., Any], model: str, *args: Any, **options: Any
     return config
 
 
-def get_tokenizer(stock: Callable[..., Any], tokenizer_name: str, *args: Any, **options: Any) -> Any:
+def get_tokenizer(
+    stock: Callable[..., Any], tokenizer_name: str, *args: Any, **options: Any
+) -> Any:
     gguf = glm_model(tokenizer_name)
     if gguf is None:
         return stock(tokenizer_name, *args, **options)
@@ -69,4 +71,6 @@ def get_generation_config(stock: Callable[..., Any], model: str, *args: Any, **o
     if gguf is None:
         return stock(model, *args, **options)
     vocabulary = gguf.vocabulary
-    return GenerationConfig(do_sample=True, eos_token_id=vocabulary.stop_ids(), **vocabulary.sampling)
+    return GenerationConfig(
+        do_sample=True, eos_token_id=vocabulary.stop_ids(), **vocabulary.sampling
+    )

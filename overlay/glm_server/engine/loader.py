@@ -20,11 +20,14 @@ from glm_server.engine.gguf_files import glm_model
 from glm_server.engine.matrices import read_matrices
 from glm_server.kernels.ops import PackedMatrix
 from glm_server.planning.placement import Placement, Storage, place
+from glm_server.status import report_progress
 
 _log = logging.getLogger(__name__)
 
 
-def load_model(stock: Callable[..., Any], loader: Any, *, model_config: Any, device_config: Any) -> Any:
+def load_model(
+    stock: Callable[..., Any], loader: Any, *, model_config: Any, device_config: Any
+) -> Any:
     gguf = glm_model(model_config.model_path)
     if gguf is None:
         return stock(loader, model_config=model_config, device_config=device_config)
@@ -85,7 +88,9 @@ def _check_coverage(model: nn.Module, placements: Sequence[Placement]) -> None:
 
 def _require(placement: Placement, built: object, placed: object) -> None:
     if built != placed:
-        raise RuntimeError(f"sglang built {placement.target} as {built}, and the file gives {placed}")
+        raise RuntimeError(
+            f"sglang built {placement.target} as {built}, and the file gives {placed}"
+        )
 
 
 def _attach(layer: Any, placement: Placement, matrices: tuple[PackedMatrix, ...]) -> None:
@@ -120,9 +125,7 @@ class _Progress:
         now = time.monotonic()
         if not self._quiet and (now - self._reported > 5 or self._done == self._total):
             self._reported = now
-            _log.info(
-                "Loading weights: %d%% of this rank's %.2f GB, at %.2f GB/s",
-                100 * self._done // self._total,
-                self._total / 1e9,
-                self._done / 1e9 / (now - self._started),
-            )
+            rate = self._done / 1e9 / (now - self._started)
+            share = f"{100 * self._done // self._total}% of this rank's {self._total / 1e9:.2f} GB"
+            _log.info(line := f"Loading weights: {share}, at {rate:.2f} GB/s")
+            report_progress(line)

@@ -1,0 +1,54 @@
+set positional-arguments
+set shell := ["bash", "-euo", "pipefail", "-c"]
+
+venv := justfile_directory() / ".venv"
+export PATH := venv / "bin:" + justfile_directory() / ".tools/bin:" + env_var("PATH")
+
+_recipes:
+    @just --justfile {{ quote(justfile()) }} --list --unsorted
+
+# Install the pinned environment into .venv, and patch its sglang
+setup:
+    #!/usr/bin/env bash
+    set -euo pipefail
+    wanted=$({ pwd; cat pyproject.toml requirements*.lock; } | sha256sum)
+    if [[ $(cat .venv/installed 2>/dev/null) != "$wanted" ]]; then
+        command -v uv >/dev/null || { echo "uv is missing; run ./bootstrap setup" >&2; exit 2; }
+        [[ -x .venv/bin/python ]] || uv venv --clear --python '>=3.11,<3.13' .venv
+        uv pip sync --python .venv --require-hashes requirements.lock requirements-dev.lock
+        uv pip install --python .venv --no-deps --editable .
+        glm-server patch apply
+        echo "$wanted" > .venv/installed
+    fi
+
+# Serve a model in the foreground; with none, the built-in demo
+[no-cd]
+serve *arguments: setup
+    @exec glm-server serve "$@"
+
+# Run the tests; they need no GPU
+test: setup
+    pytest tests/kernels
+    pytest --ignore tests/kernels
+
+# Run the slow tests: installs, deliberate faults, interpreted serving, kernel builds
+test-slow: setup
+    pytest -m slow tests/kernels
+    pytest -m slow --ignore tests/kernels
+
+# Check style, types and the direction of imports
+lint: setup
+    ruff check
+    ruff format --check
+    mypy
+    lint-imports
+
+# Resolve pyproject.toml into the hashed locks
+lock:
+    uv lock
+    uv export -q --no-header --no-annotate --no-emit-project --no-dev -o requirements.lock
+    uv export -q --no-header --no-annotate --only-dev -o requirements-dev.lock
+
+# Train the built-in demo again (about six minutes on one core)
+train-demo: setup
+    python -m demo.train

@@ -1,0 +1,38 @@
+"""Opens whatever a path names: a GGUF, a shard, or a folder of either format."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from glm_server.checkpoint.model import GgufModel, check_model
+from glm_server.checkpoint.safetensors import (
+    SafetensorsModel,
+    is_checkpoint_folder,
+    open_safetensors,
+)
+from glm_server.checkpoint.shards import GgufSet, gguf_names_in, read_set
+from glm_server.errors import Refusal
+
+Model = GgufModel | SafetensorsModel
+
+
+def read_local(path: Path) -> GgufSet | SafetensorsModel:
+    """The headers at `path`. A GGUF may be of any architecture."""
+    try:
+        if path.suffix == ".safetensors" and is_checkpoint_folder(path.parent):
+            return open_safetensors(path.parent)
+        if path.is_dir() and not gguf_names_in(path) and is_checkpoint_folder(path):
+            return open_safetensors(path)
+        return read_set(path)
+    except OSError as error:
+        cause = f"cannot be read: {error.strerror}"
+        raise Refusal(path, cause, "check the path and its permissions") from None
+
+
+def servable(headers: GgufSet | SafetensorsModel, index_sharing: str = "auto") -> Model:
+    if isinstance(headers, GgufSet):
+        return check_model(headers, index_sharing)
+    if index_sharing != "auto":
+        cause = "applies to GGUF files; this checkpoint states its layout"
+        raise Refusal("--index-sharing", cause, "leave it out")
+    return headers

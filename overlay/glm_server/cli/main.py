@@ -1,0 +1,42 @@
+"""The `glm-server` command."""
+
+from __future__ import annotations
+
+from importlib import metadata
+from typing import Annotated
+
+import typer
+
+from glm_server.cli.patch import patch
+from glm_server.cli.serve import serve
+from glm_server.errors import exit_on_refusal
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+app.command(context_settings={"ignore_unknown_options": True})(serve)
+app.add_typer(patch, name="patch")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"glm-server {metadata.version('glm-server')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Serve GLM-5 GGUF files on your own GPUs."""
+
+
+def main() -> None:
+    with exit_on_refusal():
+        app(prog_name="glm-server")

@@ -1,0 +1,46 @@
+"""A small HTTP client for talking to a running server."""
+
+from __future__ import annotations
+
+import http.client
+import json
+import urllib.error
+import urllib.request
+from dataclasses import dataclass, field
+from typing import Any
+
+
+class RequestFailed(Exception):
+    def __init__(self, cause: str, status: int | None = None) -> None:
+        super().__init__(cause)
+        self.status = status
+
+
+@dataclass(frozen=True)
+class Client:
+    url: str
+    key: str | None = field(default=None, repr=False)
+
+    def request(self, path: str, body: object = None, *, timeout: float) -> Any:
+        """GET, or POST when there is a body. Returns the reply's JSON, if it has any."""
+        headers = {"Content-Type": "application/json"}
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(self.url + path, data, headers)
+        if self.key:
+            request.add_unredirected_header("Authorization", f"Bearer {self.key}")
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        try:
+            with direct.open(request, timeout=timeout) as reply:
+                return json.loads(reply.read() or "null")
+        except urllib.error.HTTPError as error:
+            detail = error.read(300).decode(errors="replace")
+            raise RequestFailed(f"HTTP {error.code} {detail}".strip(), error.code) from None
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            raise RequestFailed(str(getattr(error, "reason", error))) from None
+
+    def answers(self, path: str, body: object = None, *, timeout: float) -> bool:
+        try:
+            self.request(path, body, timeout=timeout)
+        except RequestFailed:
+            return False
+        return True

@@ -1,0 +1,179 @@
+"""Runs the engine and watches it from outside, for a terminal and for systemd alike."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from glm_server.host.client import Client
+from glm_server.status import SUPERVISOR_SOCKET_VARIABLE, notify_systemd
+
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_TICK = 0.5
+_FIRST_GENERATION = {
+    "input_ids": list(range(8)),
+    "sampling_params": {"max_new_tokens": 4, "ignore_eos": True},
+}
+
+
+@dataclass(frozen=True)
+class Deadlines:
+    """In seconds."""
+
+    start: float = 1200  # without progress; first starts compile kernels for minutes
+    stall: float = 120  # without one finished step, once serving
+    drain: float = 60
+
+
+class _Prober(threading.Thread):
+    """sglang's /health passes when any step finishes, so a busy engine passes it too."""
+
+    def __init__(self, client: Client, deadlines: Deadlines) -> None:
+        super().__init__(daemon=True)
+        self._client, self._deadlines = client, deadlines
+        self.last_healthy: float | None = None
+        self.done = threading.Event()
+
+    def run(self) -> None:
+        while not self._client.answers(
+            "/generate", _FIRST_GENERATION, timeout=self._deadlines.start
+        ):
+            if self.done.wait(_TICK):
+                return
+        self.last_healthy = time.monotonic()
+        while not self.done.wait(min(15, self._deadlines.stall / 4)):
+            if self._client.answers("/health", timeout=self._deadlines.stall):
+                self.last_healthy = time.monotonic()
+
+
+class Supervisor:
+    def __init__(
+        self, client: Client, deadlines: Deadlines, serving: str, on_ready: Callable[[], None]
+    ) -> None:
+        self._deadlines, self._serving, self._on_ready = deadlines, serving, on_ready
+        self._prober = _Prober(client, deadlines)
+        self._stops = 0
+        self._ready = False
+        self._phase, self._phase_since = "Starting", time.monotonic()
+        self._refusal: str | None = None
+
+    def run(self, command: Sequence[str], environment: Mapping[str, str], scratch: Path) -> int:
+        """Returns the exit status, once no process of the engine is left."""
+        for number in _STOP_SIGNALS:
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                signal.signal(number, self._count_stop)
+        inherited = {k: v for k, v in os.environ.items() if k != "NOTIFY_SOCKET"}
+        address = str(scratch / "status")
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as self._messages:
+            self._messages.bind(address)
+            # A session of its own keeps Ctrl-C from the workers, and names them all for the end.
+            self._engine = subprocess.Popen(
+                command,
+                env={**inherited, **environment, SUPERVISOR_SOCKET_VARIABLE: address},
+                stdin=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+            try:
+                self._prober.start()
+                return self._watch()
+            finally:
+                self._prober.done.set()
+                self._kill_engine()
+
+    def _count_stop(self, *_: object) -> None:
+        self._stops += 1
+
+    def _watch(self) -> int:
+        while True:
+            status = self._engine.poll()
+            self._tick()
+            if self._stops:
+                return self._drain()
+            if status is not None:
+                return self._ended(status)
+            now, healthy = time.monotonic(), self._prober.last_healthy
+            if healthy is None and now - self._phase_since > self._deadlines.start:
+                limit = f"{self._deadlines.start:g} s (--start-timeout)"
+                return _fail(f"the start made no progress for {limit} after: {self._phase}")
+            if healthy is not None and now - healthy > self._deadlines.stall:
+                limit = f"{self._deadlines.stall:g} s (--stall-timeout)"
+                return _fail(f"the engine is frozen: it finished no step in {limit}")
+            if healthy is not None and not self._ready:
+                self._ready = True
+                notify_systemd(READY=1, STATUS=self._serving)
+                self._on_ready()
+
+    def _tick(self) -> None:
+        notify_systemd(WATCHDOG=1)
+        wait = _TICK
+        while select.select([self._messages], [], [], wait)[0]:
+            wait = 0
+            kind, _, text = self._messages.recv(65536).decode(errors="replace").partition("=")
+            if kind == "REFUSED":
+                self._refusal = text
+            elif not self._ready:
+                self._phase, self._phase_since = text, time.monotonic()
+                # A little past our own deadline, so that the failure is ours and has its cause.
+                extension = int((self._deadlines.start + 30) * 1e6)
+                notify_systemd(STATUS=text, EXTEND_TIMEOUT_USEC=extension)
+
+    def _ended(self, status: int) -> int:
+        # sglang's argument parser exits with 2 as well, having printed why.
+        if self._refusal or (status == 2 and not self._ready):
+            notify_systemd(STATUS=self._refusal or "sglang refused its arguments; see the log")
+            return 2
+        how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+        when = "while serving" if self._ready else f"after: {self._phase}"
+        return _fail(f"the engine {how} {when}; the log above has the cause")
+
+    def _drain(self) -> int:
+        notify_systemd(STOPPING=1, STATUS="Finishing open requests")
+        self._prober.done.set()
+        if self._ready:
+            _say(f"finishing open requests for up to {self._deadlines.drain:g} s; Ctrl-C stops now")
+            self._engine.terminate()
+            deadline = time.monotonic() + self._deadlines.drain
+            while self._engine.poll() is None and self._stops == 1 and time.monotonic() < deadline:
+                self._tick()
+        notify_systemd(STATUS="Stopped")
+        return 0
+
+    def _kill_engine(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._engine.pid, signal.SIGKILL)
+        self._engine.wait()
+        # A worker holds its GPU memory until it is gone, and the next start needs that memory.
+        deadline = time.monotonic() + 30
+        while _group_is_alive(self._engine.pid) and time.monotonic() < deadline:
+            time.sleep(0.05)
+
+
+def _group_is_alive(group: int) -> bool:
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error, OSError):
+            if os.getpgid(process.pid) == group and process.status() != psutil.STATUS_ZOMBIE:
+                return True
+    return False
+
+
+def _say(text: str) -> None:
+    with contextlib.suppress(OSError):  # the terminal may be gone
+        print(f"glm-server: {text}", file=sys.stderr, flush=True)
+
+
+def _fail(cause: str) -> int:
+    _say(cause)
+    notify_systemd(STATUS=f"Failed: {cause}")
+    return 1

@@ -1,0 +1,52 @@
+import pytest
+
+pytest.register_assert_rewrite("tests.support")
+
+
+# Imports stay inside the fixtures: tests/kernels runs where only torch and Triton are installed.
+@pytest.fixture(scope="session")
+def tiny():
+    from tests.support.tiny import mixed_model
+
+    return mixed_model()
+
+
+@pytest.fixture(scope="session")
+def tiny_file(tiny, tmp_path_factory):
+    """A split set, in a folder with a space in its name and another model's config beside it."""
+    folder = tmp_path_factory.mktemp("tiny") / "my models"
+    folder.mkdir()
+    for name in ("config.json", "tokenizer_config.json", "generation_config.json"):
+        (folder / name).write_text('{"model_type": "llama", "eos_token_id": 7}')
+    return tiny.write(folder / "tiny.gguf", tensors_per_shard=30)
+
+
+@pytest.fixture(scope="session")
+def tiny_safetensors(tiny, tmp_path_factory):
+    import copy
+
+    from demo.dialogues import build_tokenizer
+
+    folder = tmp_path_factory.mktemp("safetensors")
+    model = copy.deepcopy(tiny.oracle)
+    # The published configs state these, and transformers' class does not.
+    stated = {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1}
+    model.config.update(stated | {"rope_interleave": True, "indexer_rope_interleave": True})
+    model.save_pretrained(folder)
+    build_tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def hollow(tmp_path_factory):
+    from benchmarks.hollow import write_hollow
+
+    return write_hollow(tmp_path_factory.mktemp("hollow"))
+
+
+@pytest.fixture(scope="session")
+def sglang_plugin():
+    """sglang in this process, with the overlay registered."""
+    from sglang.srt.plugins import load_plugins
+
+    load_plugins()

@@ -1,0 +1,99 @@
+"""The real server, against transformers on the same weights."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+from glm_server.checkpoint.quant_types import QUANT_TYPES
+from tests.support.agreement import decode_errors, is_exact, prefill_errors, prompt
+from tests.support.servers import serving
+from tests.support.tiny import mixed_model
+
+EXACTLY = ("--dtype", "float32")
+
+
+@pytest.fixture(scope="module")
+def two_ranks(tiny_file, tmp_path_factory):
+    flags = ("--tp", 2, "--chunked-prefill-size", 64)
+    with serving(tmp_path_factory.mktemp("server"), tiny_file.parent, *EXACTLY, *flags) as server:
+        yield server
+
+
+def test_the_model_holds_every_type(tiny):
+    assert {quant.name for _, quant in tiny.tensors.values()} == set(QUANT_TYPES)
+
+
+def test_chunked_prefill_on_two_ranks(two_ranks, tiny):
+    within, beyond = prefill_errors(two_ranks, tiny)
+    assert is_exact(within)
+    assert is_exact(beyond)
+
+
+def test_a_batch_decodes_across_page_and_top_k_boundaries(two_ranks, tiny):
+    prompts = [prompt(length, seed=1) for length in (1, 12, 60, 125)]
+    for ids, reply in zip(prompts, two_ranks.generate(prompts, 8), strict=True):
+        assert is_exact(decode_errors(tiny, ids, reply))
+
+
+def test_a_cached_prefix_keeps_its_index_keys(two_ranks, tiny):
+    shared = prompt(130, seed=2)
+    two_ranks.generate(shared, 1)
+    ids = shared + prompt(9)
+    reply = two_ranks.generate(ids, 8)
+    assert reply["meta_info"]["cached_tokens"] == 128
+    assert is_exact(decode_errors(tiny, ids, reply))
+
+
+def test_the_log_tells_of_progress_and_index_sharing(two_ranks):
+    assert "Loading weights: 100%" in two_ranks.log
+    assert "2 of 4 layers run an indexer" in two_ranks.log
+
+
+def test_every_port_is_on_loopback(two_ranks):
+    sockets = [c for process in two_ranks.processes() for c in process.net_connections()]
+    assert {c.laddr.ip for c in sockets if c.status == "LISTEN"} == {"127.0.0.1"}
+
+
+def test_a_safetensors_checkpoint(tiny, tiny_safetensors, tmp_path):
+    with serving(tmp_path, tiny_safetensors, *EXACTLY) as server:
+        assert all(map(is_exact, prefill_errors(server, tiny)))
+
+
+@pytest.mark.slow
+def test_plain_sglang_serves_tied_embeddings_from_any_shard(tmp_path):
+    tied = mixed_model(tie_word_embeddings=True)
+    tied.write(tmp_path / "tied.gguf", tensors_per_shard=50)
+    with serving(
+        tmp_path,
+        *("--model-path", max(tmp_path.glob("*.gguf")), "--max-total-tokens", 4096, *EXACTLY),
+        program=(Path(sys.executable).with_name("sglang"), "serve"),
+        ready="ready to roll",
+        SGLANG_HOST_IP="127.0.0.1",
+        GLOO_SOCKET_IFNAME="lo",
+        SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE=f"file://{tmp_path}/rendezvous",
+    ) as server:
+        assert all(map(is_exact, prefill_errors(server, tied)))
+
+
+@pytest.mark.slow
+def test_the_triton_kernels_interpreted(tiny, tiny_file, tmp_path):
+    with serving(tmp_path, tiny_file, *EXACTLY, "--kernels", "triton") as server:
+        assert all(map(is_exact, prefill_errors(server, tiny, lengths=(5, 40))))
+        assert is_exact(decode_errors(tiny, prompt(20), server.generate(prompt(20), 3)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "tp", "spares_short_prompts"),
+    [
+        ("dense_attention", 1, True),
+        ("half_split_indexer_rope", 1, True),
+        ("same_slice_on_every_rank", 2, False),
+    ],
+)
+def test_the_comparison_notices(fault, tp, spares_short_prompts, tiny, tiny_file, tmp_path):
+    with serving(tmp_path, tiny_file, *EXACTLY, "--tp", tp, probes=[fault]) as server:
+        within, beyond = prefill_errors(server, tiny)
+    assert is_exact(within) == spares_short_prompts
+    assert beyond.median() > 0.02

@@ -1,0 +1,42 @@
+import numpy as np
+import pytest
+import torch
+
+from glm_server.checkpoint.header import TensorInfo
+from glm_server.checkpoint.quant_types import QUANT_TYPES
+from glm_server.engine import staging
+from glm_server.errors import Refusal
+from glm_server.planning.placement import Slice
+
+STORED = np.random.default_rng(0).integers(0, 256, (5, 200, 4 * 34), dtype=np.uint8)
+
+
+@pytest.fixture
+def tensor(tmp_path):
+    (tmp_path / "file").write_bytes(bytes(96) + STORED.tobytes())
+    return TensorInfo("t", (5, 200, 128), QUANT_TYPES["Q8_0"], str(tmp_path / "file"), 96)
+
+
+@pytest.mark.parametrize("chunk_bytes", [100, 10_000, 60_000, 1 << 20])
+@pytest.mark.parametrize(
+    ("rows", "blocks"),
+    [((0, 200), (0, 4)), ((100, 200), (0, 4)), ((0, 200), (1, 3)), ((128, 256), (0, 4))],
+)
+def test_the_chunks_make_up_the_slice(tensor, monkeypatch, chunk_bytes, rows, blocks):
+    monkeypatch.setattr(staging, "CHUNK_BYTES", chunk_bytes)
+    chunks = list(
+        staging.chunks_of(Slice(tensor, range(*rows), range(32 * blocks[0], 32 * blocks[1]), 5))
+    )
+    expected = STORED[:, slice(*rows), 34 * blocks[0] : 34 * blocks[1]]
+    joined = np.full(expected.shape, -1)
+    for chunk, data in zip(chunks, staging.stream(chunks, torch.device("cpu")), strict=True):
+        assert chunk.rows.start % 64 == 0
+        joined[np.ix_(chunk.matrices, chunk.rows)] = data.numpy()
+    assert (joined == expected).all()
+
+
+def test_a_file_that_shrinks_is_named(tensor, tmp_path):
+    (tmp_path / "file").write_bytes(bytes(1000))
+    chunks = staging.chunks_of(Slice(tensor, range(200), range(128), 5))
+    with pytest.raises(Refusal, match="shrank"):
+        list(staging.stream(chunks, torch.device("cpu")))

@@ -1,0 +1,37 @@
+"""Holds a server's logprobs against the oracle's."""
+
+import random
+
+import torch
+
+from tests.support.tiny import TOP_K, VOCABULARY
+
+EXACT = 1e-3
+
+
+def prompt(length, seed=0):
+    return random.Random(f"{length} {seed}").choices(range(VOCABULARY), k=length)
+
+
+def prefill_errors(server, tiny, lengths=(5, TOP_K + 1, 70, 200)):
+    """Errors at positions that see every key, and at those that see a selection."""
+    prompts = [prompt(length) for length in lengths]
+    within, beyond = [], []
+    for ids, reply in zip(prompts, server.generate(prompts, 1, score_from=0), strict=True):
+        served = torch.tensor(
+            [entry[0] for entry in reply["meta_info"]["input_token_logprobs"][1:]]
+        )
+        errors = (served - tiny.logprobs(ids)).abs()
+        within.append(errors[:TOP_K])
+        beyond.append(errors[TOP_K:])
+    return torch.cat(within), torch.cat(beyond)
+
+
+def decode_errors(tiny, ids, reply):
+    served, tokens, _ = zip(*reply["meta_info"]["output_token_logprobs"], strict=True)
+    return (torch.tensor(served) - tiny.logprobs([*ids, *tokens])[-len(tokens) :]).abs()
+
+
+def is_exact(errors):
+    # A near-tie in a top-k may fall the other way at a rare position.
+    return bool((errors < EXACT).float().mean() >= 0.99)
