@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from glm_server.checkpoint.header import TensorInfo
-from glm_server.checkpoint.quant_types import QUANT_TYPES
+from glm_server.checkpoint.quant_types import PACKED_ROWS, QUANT_TYPES
 from glm_server.engine import staging
 from glm_server.errors import Refusal
 from glm_server.planning.placement import Slice
@@ -30,7 +30,7 @@ def test_the_chunks_make_up_the_slice(tensor, monkeypatch, chunk_bytes, rows, bl
     expected = STORED[:, slice(*rows), 34 * blocks[0] : 34 * blocks[1]]
     joined = np.full(expected.shape, -1)
     for chunk, data in zip(chunks, staging.stream(chunks, torch.device("cpu")), strict=True):
-        assert chunk.rows.start % 64 == 0
+        assert chunk.rows.start % PACKED_ROWS == 0
         joined[np.ix_(chunk.matrices, chunk.rows)] = data.numpy()
     assert (joined == expected).all()
 

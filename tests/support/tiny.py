@@ -1,6 +1,5 @@
 """Small random GLM-5 models: a transformers model as the oracle, and a GGUF of the same weights."""
 
-import itertools
 from dataclasses import dataclass
 
 import gguf
@@ -79,7 +78,7 @@ def mixed_model(types=tuple(QUANT_TYPES), **changes):
     views["blk.2.attn_kv_b.weight"] = layers[2].self_attn.kv_b_proj.weight.numpy()
     views["blk.3.ffn_gate_up_exps.weight"] = layers[3].mlp.experts.gate_up_proj.numpy()
 
-    rotation = itertools.cycle(QUANT_TYPES[name] for name in types)
+    rotation = [QUANT_TYPES[name] for name in types]
     tensors = {name: _encode(name, view, rotation) for name, view in views.items()}
     for name in ("blk.1.attn_k_b.weight", "blk.1.attn_v_b.weight"):
         blocks, quant = tensors[name]
@@ -93,6 +92,7 @@ def _encode(name, view, rotation):
         return view, gguf.GGMLQuantizationType.F32
     columns = view.shape[-1]
     quant = next(quant for quant in rotation if columns % quant.block_weights == 0)
+    rotation.append(rotation.pop(rotation.index(quant)))
     blocks = random_blocks(quant, 1, view.size // columns, columns, "cpu").numpy()
     kind = gguf.GGMLQuantizationType[quant.name]
     view[...] = gguf.dequantize(blocks[0], kind).reshape(view.shape)

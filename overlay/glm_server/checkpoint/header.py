@@ -30,7 +30,7 @@ MAX_DIMENSIONS = MAX_NESTING = 4
 MAX_ALIGNMENT = 1 << 20
 DOWNLOAD_AGAIN = "download this file again"
 
-_SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}  # fmt: skip
+_SCALARS = dict(zip((*range(8), 10, 11, 12), "BbHhIif?Qqd", strict=True))  # type id: struct code
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
 

@@ -94,7 +94,7 @@ def join_headers(headers: Sequence[Header]) -> GgufSet:
             tensors[tensor.name] = tensor
     stated = first.metadata.get("split.tensors.count", len(tensors))
     if stated != len(tensors):
-        cause = f"states {stated} tensors and its shards hold {len(tensors)}: they do not belong together"
+        cause = f"states {stated} tensors and its shards hold {len(tensors)}: a mixed set"
         raise Refusal(first.file, cause, _ONE_DOWNLOAD)
     return GgufSet(tuple(header.file for header in headers), first.metadata, tensors)
 

@@ -69,6 +69,9 @@ def choose_defaults(server_args: Any, stock: Step) -> None:
         backend = ATTENTION_BACKEND
     if is_gguf or backend == ATTENTION_BACKEND:
         require_patches()
+    if is_gguf and backend != ATTENTION_BACKEND and (on_cpu or backend != "dsa"):
+        cause = "needs a GPU" if backend == "dsa" else "attends densely, which is wrong for GLM-5"
+        raise Refusal(f"--attention-backend {backend}", cause, "leave it out")
     if backend != ATTENTION_BACKEND:
         return
     declare_resolution(
@@ -94,7 +97,7 @@ def refuse_unsupported(server_args: Any, stock: Step) -> None:
     reasons: dict[str, Refusal] = {}
     if gguf := glm_model(args.model_path):
         check_split(gguf, args.tp_size)
-        reasons |= {r.subject: r for r in _gguf_reasons(args)}
+        reasons |= {r.subject: r for r in _unmet(args, _GGUF_NEEDS, "a GLM-5 GGUF")}
     if args.attention_backend == ATTENTION_BACKEND:
         reasons |= {r.subject: r for r in _backend_reasons(args, model_config_of(server_args))}
     refuse_if_any(list(reasons.values()))
@@ -106,13 +109,6 @@ def _unmet(args: Any, needs: dict[str, Any], who: str) -> Iterator[Refusal]:
         if value != needed and (value or needed):
             flag = f"--{field.replace('_', '-')}" + ("" if value is True else f" {value}")
             yield Refusal(flag, f"does not work with {who}", "leave this option out")
-
-
-def _gguf_reasons(args: Any) -> Iterator[Refusal]:
-    yield from _unmet(args, _GGUF_NEEDS, "a GLM-5 GGUF")
-    if args.attention_backend not in (ATTENTION_BACKEND, "dsa"):
-        cause = "attends densely, which is wrong for this model"
-        yield Refusal(f"--attention-backend {args.attention_backend}", cause, "leave it out")
 
 
 def _backend_reasons(args: Any, model_config: Any) -> Iterator[Refusal]:

@@ -1,4 +1,4 @@
-"""Gives sglang the config, tokenizer and generation settings of a GLM-5 GGUF, from the file alone."""
+"""Gives sglang the config, tokenizer and generation settings, from the GGUF alone."""
 
 from __future__ import annotations
 

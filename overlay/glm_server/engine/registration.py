@@ -18,10 +18,11 @@ from glm_server.engine.attention import SparseMlaBackend
 from glm_server.engine.indexer import Indexer
 from glm_server.settings import ATTENTION_BACKEND
 
+_HF = "sglang.srt.utils.hf_transformers"
 _WRAPPERS: dict[str, Callable[..., Any]] = {
-    "sglang.srt.utils.hf_transformers.config.get_config": gguf_files.get_config,
-    "sglang.srt.utils.hf_transformers.tokenizer.get_tokenizer": gguf_files.get_tokenizer,
-    "sglang.srt.utils.hf_transformers.common.get_generation_config": gguf_files.get_generation_config,
+    f"{_HF}.config.get_config": gguf_files.get_config,
+    f"{_HF}.tokenizer.get_tokenizer": gguf_files.get_tokenizer,
+    f"{_HF}.common.get_generation_config": gguf_files.get_generation_config,
     "sglang.srt.model_loader.loader.GGUFModelLoader.load_model": loader.load_model,
 }
 

@@ -1,4 +1,4 @@
-"""Makes the pinned CUDA compiler usable by flashinfer and sglang, which build kernels at run time."""
+"""Makes the pinned CUDA compiler usable by flashinfer and sglang, which compile at run time."""
 
 from __future__ import annotations
 

@@ -84,7 +84,7 @@ def why_not_split(model: GgufModel, tp: int) -> str | None:
         splits_columns = ".ffn_down" in name or ".attn_output" in name
         columns, quant = tensor.shape[-1], tensor.type
         if splits_columns and name not in model.skipped and columns % (tp * quant.block_weights):
-            return f"the {columns} columns of {name} do not make {tp} parts of whole {quant.name} blocks"
+            return f"the {columns} columns of {name} are not {tp} runs of whole {quant.name} blocks"
     return None
 
 
