@@ -6,8 +6,11 @@ import torch
 from torch import Tensor
 
 from glm_server.checkpoint.quant_types import QuantType
+from glm_server.kernels import reference
+from glm_server.kernels.caches import FP8_ROW_BYTES, INDEX_DIM, LATENT, PAGE, ROPE
 from glm_server.kernels.matrix import PackedMatrix
 from glm_server.kernels.ops import Ops
+from glm_server.kernels.reference.fp8 import to_fp8
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 # The byte at which each fp16 scale of a block starts, and a size that gives weights near 0.02.
@@ -69,3 +72,41 @@ def relative_error(result: Tensor, expected: Tensor) -> float:
     """The norm of the difference over that of `expected`; NaN, which passes no bound, if any is."""
     expected = expected.double()
     return float((result.double() - expected).norm() / expected.norm().clamp(min=1e-300))
+
+
+def random_routes(
+    tokens: int, experts: int, choices: int, device: torch.device | str
+) -> tuple[Tensor, Tensor]:
+    """Distinct experts for each token, all equally likely, and weights that sum to 1."""
+    weights, ids = torch.rand(tokens, experts, device=device).topk(choices)
+    return ids.int(), weights / weights.sum(1, keepdim=True)
+
+
+def rope_table(positions: int, device: torch.device | str) -> Tensor:
+    speeds = 1e6 ** -(torch.arange(32, device=device) / 32)
+    angles = torch.arange(positions, device=device)[:, None] * speeds
+    return torch.cat([angles.cos(), angles.sin()], dim=1)
+
+
+def scattered_pages(requests: int, length: int, device: torch.device | str) -> Tensor:
+    """A slot table that gives each request its own pages, in no order. Page 0 stays unused."""
+    pages = torch.randperm(requests * (length // PAGE), device=device) + 1
+    return (pages[:, None] * PAGE + torch.arange(PAGE, device=device)).view(requests, -1).int()
+
+
+def empty_latent_cache(slots: int, dtype: torch.dtype, device: torch.device | str) -> Tensor:
+    """`dtype` is uint8 for fp8."""
+    width = FP8_ROW_BYTES if dtype == torch.uint8 else LATENT + ROPE
+    return torch.zeros(slots, width, dtype=dtype, device=device)
+
+
+def random_latent_cache(slots: int, dtype: torch.dtype, device: torch.device | str) -> Tensor:
+    cache = empty_latent_cache(slots, dtype, device)
+    rows = torch.randn(slots, LATENT + ROPE, device=device)
+    reference.store_latent(cache, torch.arange(slots, device=device), *rows.split(LATENT, dim=1))
+    return cache
+
+
+def random_index_cache(pages: int, device: torch.device | str) -> Tensor:
+    codes, scales = to_fp8(torch.randn(pages, PAGE, INDEX_DIM, device=device))
+    return torch.cat([codes.flatten(1), scales.flatten(1).view(torch.uint8)], dim=1)

@@ -1,12 +1,14 @@
-"""Compiles a recorded launch exactly as Triton would on the card, and reads its machine code."""
+"""Compiles recorded launches exactly as Triton would on the card, on every core."""
 
 from __future__ import annotations
 
-import re
-import subprocess
-import tempfile
+import importlib
+import multiprocessing
+import os
+from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import triton
 from triton.backends.compiler import GPUTarget
@@ -15,79 +17,68 @@ from triton.runtime.jit import create_function_from_signature
 
 from glm_server.kernels.triton_ops.launch import Launch
 
-_INSTRUCTION = re.compile(r"^\s+/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\d\s+)?([A-Z][^;]*);", re.MULTILINE)
-_TENSOR_CORE = re.compile(r"[HIQ]G?MMA|UTC\w*MMA")
-_WIDE_LOAD = re.compile(r"LDG(STS)?\S*\.128")
-_WEIGHTS_PER_MMA = 16 * 16
+Result = TypeVar("Result")
+_MOST_WORKERS = 32
 
 
 @dataclass(frozen=True)
-class KernelReport:
+class Variant:
+    """One compiled form of a kernel. Unlike a launch it holds no tensors, so it can be pickled."""
+
     name: str
-    shared_bytes: int
-    registers: int
-    spill_bytes: int
-    tensor_core_ops: int
-    wide_loads: int  # of 128 bits, from global memory
-    instructions_per_weight: float | None  # in a matmul's main loop
+    capability: int
+    module: str
+    function: str
+    source: tuple[Any, ...]  # ASTSource's signature, constants and attributes
+    options: dict[str, Any]
+    tile_tokens: int | None
+
+    def compile(self) -> Any:
+        kernel = getattr(importlib.import_module(self.module), self.function)
+        target = GPUTarget("cuda", self.capability, 32)
+        return triton.compile(ASTSource(kernel, *self.source), target=target, options=self.options)
 
 
-def compile_launch(launch: Launch, capability: int) -> Any:
-    """Arguments are specialized by Triton's own code: alignment decides how wide loads are."""
-    kernel, target = launch.kernel, GPUTarget("cuda", capability, 32)
-    backend = make_backend(target)
-    bind = create_function_from_signature(kernel.signature, kernel.params, backend)
-    knobs = triton.knobs
+def variants_of(launches: Iterable[Launch], capability: int) -> list[Variant]:
+    """Triton's own code specializes the arguments: their alignment decides how wide loads are."""
+    backend = make_backend(GPUTarget("cuda", capability, 32))
     # A real launch adds these, and they are part of the disk cache's key.
-    keywords = launch.options | {
-        "debug": knobs.runtime.debug,
-        "instrumentation_mode": knobs.compilation.instrumentation_mode,
+    added = {
+        "debug": triton.knobs.runtime.debug,
+        "instrumentation_mode": triton.knobs.compilation.instrumentation_mode,
     }
-    options, *source = kernel._pack_args(backend, keywords, *bind(*launch.args, **keywords))
-    return triton.compile(ASTSource(kernel, *source), target=target, options=options.__dict__)
+    variants = {}
+    for launch in launches:
+        kernel, keywords = launch.kernel, launch.options | added
+        bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+        options, *source = kernel._pack_args(backend, keywords, *bind(*launch.args, **keywords))
+        tile = launch.options.get("TILE")
+        variants[f"{launch.name}{source}{options}"] = Variant(
+            launch.name,
+            capability,
+            kernel.module,
+            kernel.__name__,
+            tuple(source),
+            options.__dict__,
+            tile.tokens if tile else None,
+        )
+    return list(variants.values())
 
 
-def disassemble(compiled: Any) -> str:
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(compiled.asm["cubin"])
-        file.flush()
-        nvidia = triton.knobs.nvidia
-        commands = (nvidia.cuobjdump.path, "-res-usage"), (nvidia.nvdisasm.path, "-c", "-ndf")
-        return "".join(subprocess.check_output([*line, file.name], text=True) for line in commands)
+def in_parallel(work: Callable[[Variant], Result], variants: list[Variant]) -> list[Result]:
+    """Results also land in Triton's disk cache, where a later launch finds them."""
+    workers = min(len(os.sched_getaffinity(0)), len(variants), _MOST_WORKERS)
+    if workers <= 1:
+        return [work(variant) for variant in variants]
+    context = multiprocessing.get_context("forkserver")  # a fork would inherit CUDA's threads
+    context.set_forkserver_preload(["glm_server.kernels.triton_ops", "gguf"])
+    with ProcessPoolExecutor(workers, context) as pool:
+        return list(pool.map(work, variants))
 
 
-def report(launch: Launch, capability: int) -> KernelReport:
-    compiled = compile_launch(launch, capability)
-    listing = disassemble(compiled)
-    usage = dict(re.findall(r"\b(REG|STACK):(\d+)", listing))
-    code = [text for _, text in _INSTRUCTION.findall(listing)]
-    tile = launch.options.get("TILE")
-    return KernelReport(
-        name=launch.name,
-        shared_bytes=compiled.metadata.shared,
-        registers=int(usage["REG"]),
-        spill_bytes=int(usage["STACK"]),
-        tensor_core_ops=_count(_TENSOR_CORE, code),
-        wide_loads=_count(_WIDE_LOAD, code),
-        instructions_per_weight=_per_weight(main_loop(listing), tile.tokens) if tile else None,
-    )
+def compile_ahead(launches: Iterable[Launch], capability: int) -> None:
+    in_parallel(_compile, variants_of(launches, capability))
 
 
-def main_loop(listing: str) -> list[str]:
-    """The loop with the most tensor-core work; all the code if there is none, as when unrolled."""
-    loops = []
-    for jump in re.finditer(r"BRA\S* .*`\((\.L_x_\d+)\)", listing):
-        label = listing.find(f"\n{jump[1]}:")
-        loops.append([text for _, text in _INSTRUCTION.findall(listing[label : jump.end() + 4])])
-    loops = [loop for loop in loops if _count(_TENSOR_CORE, loop)]
-    everything = [text for _, text in _INSTRUCTION.findall(listing) if not text.startswith("NOP")]
-    return max(loops, key=lambda loop: _count(_TENSOR_CORE, loop), default=everything)
-
-
-def _per_weight(loop: list[str], tokens: int) -> float:
-    weights_per_thread = _count(_TENSOR_CORE, loop) * _WEIGHTS_PER_MMA / (tokens // 8) / 32
-    return round(len(loop) / weights_per_thread, 2)
-
-
-def _count(pattern: re.Pattern[str], code: list[str]) -> int:
-    return sum(1 for text in code if pattern.match(text))
+def _compile(variant: Variant) -> None:
+    variant.compile()

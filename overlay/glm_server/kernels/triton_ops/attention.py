@@ -16,7 +16,14 @@ from torch import Tensor
 
 from glm_server.kernels.caches import LATENT
 from glm_server.kernels.triton_ops.launch import Target, launch, rows_of, target_of
-from glm_server.kernels.triton_ops.primitives import dot, from_e4m3, inline, narrow, widen
+from glm_server.kernels.triton_ops.primitives import (
+    dot,
+    from_e4m3_twin,
+    inline,
+    look_up,
+    narrow,
+    widen,
+)
 
 _MOST_SPLITS = 64
 
@@ -96,82 +103,138 @@ def sparse_attention_kernel(
     """Tensors are [quarter, keys or columns, heads]. Exponents are base 2."""
     fp8: tl.constexpr = cache.dtype.element_ty == tl.uint8
     groups: tl.constexpr = (HEADS + SOME_HEADS - 1) // SOME_HEADS
-    group, rest = tl.program_id(0) % groups, tl.program_id(0) // groups
+    first_head, rest = tl.program_id(0) % groups * SOME_HEADS, tl.program_id(0) // groups
     token, split = (rest // splits).to(tl.int64), rest % splits
-    head = group * SOME_HEADS + tl.arange(0, SOME_HEADS)[None, None, :]
-    quarter = tl.arange(0, 4)[:, None, None]
-    wide, short = tl.arange(0, 128), tl.arange(0, 16)
-    q_latent += token * latent_token_stride + head * latent_head_stride
-    q_rope += token * rope_token_stride + head * rope_head_stride
-    query = tl.load(q_latent + quarter * 128 + wide[None, :, None], head < HEADS, 0.0)
-    query_rope = tl.load(q_rope + quarter * 16 + short[None, :, None], head < HEADS, 0.0)
-    if fp8:
-        query, query_rope, query_unit = _fit_to_fp8_cache(query, query_rope)
-
     slots += token * TOPK
-    start, end = split * share, tl.minimum(split * share + share, TOPK)
-    if log_sums is None:
-        end = _used_length(slots, TOPK)
+    start = split * share
+    end, stand_in = _survey(slots, start, tl.minimum(start + share, TOPK), TOPK)
+
+    q_latent += token * latent_token_stride + first_head * latent_head_stride
+    q_rope += token * rope_token_stride + first_head * rope_head_stride
+    heads = HEADS - first_head
+    query_rope = _query(q_rope, rope_head_stride, heads, SOME_HEADS, 16, 1)
+    query = _query(q_latent, latent_head_stride, heads, SOME_HEADS, 64 if fp8 else 128, 1 + fp8)
+    if fp8:
+        odd_query = _query(q_latent + 1, latent_head_stride, heads, SOME_HEADS, 64, 2)
+        unit = 1.0
+        if query.dtype != tl.float32:
+            query, odd_query, unit = _to_fp16(query, odd_query)
+            query_rope = narrow(widen(query_rope), tl.bfloat16)
+
+    quarter, column = tl.arange(0, 4)[:, None, None], tl.arange(0, query.shape[1])[None, :, None]
     peak = tl.full([4, 1, SOME_HEADS], -1e30, tl.float32)
-    unit = tl.full([4, 1, 1], 1e-30, tl.float32)
     mass = tl.full([4, KEYS, SOME_HEADS], 0, tl.float32)
-    total = tl.full([4, 128, SOME_HEADS], 0, tl.float32)
+    total = tl.full(query.shape, 0, tl.float32)
+    odd_total = total
     for first in range(start, end, KEYS):
-        key = first + tl.arange(0, KEYS)[None, :, None]
-        slot = tl.load(slots + key, key < TOPK, -1)
-        present = slot >= 0
-        row = cache + slot.to(tl.int64) * cache_stride
-        latent = tl.load(row + (quarter * 128 + wide[None, None, :]), present, 0.0)
+        key = first + tl.arange(0, KEYS)
+        row, present = _rows(cache, cache_stride, slots, key[None, :, None], stand_in, TOPK)
+        # Loaded as [quarter, columns, keys], Triton stages the tile once for both of its uses.
+        latent, _ = _rows(cache, cache_stride, slots, key[None, None, :], stand_in, TOPK)
         scores = tl.full([4, KEYS, SOME_HEADS], 0, tl.float32)
-        if fp8:
-            latent = from_e4m3(latent, NATIVE_FP8).to(query.dtype)
-            scales = tl.load((row + 512).to(tl.pointer_type(tl.float32)) + quarter, present, 0.0)
-            scores = dot(latent, query, scores) * (scales * query_unit)
+        if fp8:  # two bytes at a time, since shared memory transposes only 16-bit values
+            both = tl.load(latent.to(tl.pointer_type(tl.int16)) + (quarter * 64 + column))
+            scales = tl.load((row + 512).to(tl.pointer_type(tl.float32)) + quarter)
+            keys = both.permute(0, 2, 1)
+            scores = dot(from_e4m3_twin(keys, False, NATIVE_FP8), query, scores)
+            scores = dot(from_e4m3_twin(keys, True, NATIVE_FP8), odd_query, scores) * (
+                scales * unit
+            )
             rope_at = (row + 528).to(tl.pointer_type(tl.bfloat16))
         else:
-            scores = dot(latent, query, scores)
+            values = tl.load(latent + (quarter * 128 + column))
+            scores = dot(values.permute(0, 2, 1), query, scores)
             rope_at = row + 512
-        rope = tl.load(rope_at + (quarter * 16 + short[None, None, :]), present, 0.0)
+        rope = tl.load(rope_at + (quarter * 16 + tl.arange(0, 16)[None, None, :]))
         scores = tl.sum(dot(rope, query_rope, scores), 0, keep_dims=True) * scale
         scores = tl.where(present, scores, float("-inf")).broadcast_to(4, KEYS, SOME_HEADS)
-        higher = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
+        # A row's scale will join its weight, so it counts towards the peak: fp16 must hold both.
+        sizes = scores + _exponent(scales) if fp8 else scores
+        higher = tl.maximum(peak, tl.max(sizes, 1, keep_dims=True))
         weights, fade = tl.exp2(scores - higher), tl.exp2(peak - higher)
         peak, mass = higher, mass * fade + weights
-        if fp8:  # scales go into the weights, relative to the largest so that fp16 holds them
-            larger = tl.maximum(unit, tl.max(scales, 1, keep_dims=True))
-            weights, fade, unit = weights * (scales / larger), fade * (unit / larger), larger
-        total = dot(latent.permute(0, 2, 1), narrow(weights, latent.dtype), total * fade)
+        weights = narrow(weights * scales if fp8 else weights, query.dtype)
+        if fp8:
+            values = from_e4m3_twin(both, False, NATIVE_FP8)
+            odd_total = dot(from_e4m3_twin(both, True, NATIVE_FP8), weights, odd_total * fade)
+        total = dot(values, weights, total * fade)
 
+    if fp8:
+        total = tl.join(total, odd_total).permute(0, 1, 3, 2).reshape(4, 128, SOME_HEADS)
     mass = tl.maximum(tl.sum(mass, 1, keep_dims=True), 1e-30)
-    total *= (unit if fp8 else 1.0) / mass
+    head = first_head + tl.arange(0, SOME_HEADS)[None, None, :]
     place = (token * HEADS + head) * splits + split
-    columns = quarter * 128 + wide[None, :, None]
-    tl.store(out + place * 512 + columns, narrow(total, out.dtype.element_ty), head < HEADS)
+    out += place * 512 + (quarter * 128 + tl.arange(0, 128)[None, :, None])
+    tl.store(out, narrow(total * (1 / mass), out.dtype.element_ty), head < HEADS)
     if log_sums is not None:
-        tl.store(
-            log_sums + place + 0 * quarter, peak + tl.log2(mass), (head < HEADS) & (quarter == 0)
-        )
+        wanted = (head < HEADS) & (quarter == 0)
+        tl.store(log_sums + place + 0 * quarter, peak + tl.log2(mass), wanted)
 
 
 @inline
-def _fit_to_fp8_cache(query: tl.tensor, query_rope: tl.tensor) -> tl.tuple:
+def _survey(slots: tl.tensor, start: tl.tensor, end: tl.tensor, TOPK: tl.constexpr) -> tl.tuple:
+    """Where the padding starts, and a chosen slot to read in place of any -1 before that.
+
+    Reading some fixed slot instead would let a NaN there through a weight of 0.
+    """
+    width: tl.constexpr = _power_of_2(TOPK)
+    key = start + tl.arange(0, width)
+    slot = tl.load(slots + key, key < end, -1)
+    found = tl.max(tl.join(tl.where(slot >= 0, key + 1, 0), slot), 0)
+    return tl.split(found)
+
+
+@triton.constexpr_function
+def _power_of_2(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+@inline
+def _rows(
+    cache: tl.tensor,
+    cache_stride: tl.tensor,
+    slots: tl.tensor,
+    key: tl.tensor,
+    stand_in: tl.tensor,
+    TOPK: tl.constexpr,
+) -> tl.tuple:
+    slot = look_up(slots, tl.minimum(key, TOPK - 1), 1).to(tl.int32, bitcast=True)
+    rows = cache + tl.where(slot >= 0, slot, stand_in).to(tl.int64) * cache_stride
+    return rows, (slot >= 0) & (key < TOPK)
+
+
+@inline
+def _query(
+    start: tl.tensor,
+    head_stride: tl.tensor,
+    heads: tl.tensor,
+    SOME_HEADS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    EVERY: tl.constexpr,
+) -> tl.tensor:
+    """[4, COLUMNS, SOME_HEADS]. Each thread loads its own part of the operand, and so keeps it."""
+    runs: tl.constexpr = COLUMNS // 8
+    piece = tl.arange(0, SOME_HEADS // 8 * runs * 128)[:, None]
+    head = piece // (128 * runs) * 8 + piece // 4 % 8
+    column = piece // 32 % 4 * COLUMNS + piece // 128 % runs * 8 + piece % 4 * 2
+    column = (column + tl.arange(0, 2)[None, :]) * EVERY
+    query = tl.load(start + head * head_stride + column, head < heads, 0.0)
+    query = query.reshape(SOME_HEADS // 8, runs, 4, 8, 4, 2).permute(2, 1, 4, 5, 0, 3)
+    return query.reshape(4, COLUMNS, SOME_HEADS)
+
+
+@inline
+def _exponent(scales: tl.tensor) -> tl.tensor:
+    return tl.maximum((scales.to(tl.int32, bitcast=True) >> 23) - 127, -60).to(tl.float32)
+
+
+@inline
+def _to_fp16(even: tl.tensor, odd: tl.tensor) -> tl.tuple:
     """e4m3 converts fastest to fp16, which a bf16 query could overflow unless it is scaled."""
-    if query.dtype == tl.float32:
-        return query, query_rope, 1.0
-    else:
-        size = tl.maximum(tl.max(tl.abs(widen(query)), 1, keep_dims=True), 1e-30)
-        unit = (size.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
-        return (widen(query) / unit).to(tl.float16), narrow(widen(query_rope), tl.bfloat16), unit
-
-
-@inline
-def _used_length(slots: tl.tensor, TOPK: tl.constexpr) -> tl.tensor:
-    """Early in a prompt most of a row is padding."""
-    length = tl.full([256], 0, tl.int32)
-    for first in tl.static_range(0, TOPK, 256):
-        key = first + tl.arange(0, 256)
-        length = tl.where(tl.load(slots + key, key < TOPK, -1) >= 0, key + 1, length)
-    return tl.max(length)
+    even, odd = widen(even), widen(odd)
+    size = tl.maximum(tl.max(tl.maximum(tl.abs(even), tl.abs(odd))) / 1024, 1e-30)
+    unit = (size.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    return (even * (1 / unit)).to(tl.float16), (odd * (1 / unit)).to(tl.float16), unit
 
 
 @triton.jit(do_not_specialize=["splits"])

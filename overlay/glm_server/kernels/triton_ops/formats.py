@@ -47,6 +47,9 @@ class Format:
     def __hash__(self) -> int:
         return hash(self.name)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return format_of, (QUANT_TYPES[self.name],)
+
 
 def stored_as(quant: QuantType) -> QuantType:
     """Base-3 digits are no permutation of bits, so TQ1_0 is rewritten as TQ2_0."""

@@ -58,7 +58,6 @@ def select_keys(
             TOKENS=together,
             NATIVE_FP8=target.has_fp8,
             num_warps=warps,
-            num_stages=5,
         )
         top_k(scores[:count], positions[part], selection[part])
     return selection
@@ -116,7 +115,8 @@ def index_scores_kernel(
             pages = (tl.max(tl.where(mine, lengths, 0)) + 63) // 64
             share = tl.maximum((pages + splits - 1) // splits, 4)
             table = slot_table + request.to(tl.int64) * table_stride
-            for index in range(split * share, tl.minimum(split * share + share, pages)):
+            end = tl.minimum(split * share + share, pages)
+            for index in tl.range(split * share, end, num_stages=5):
                 page = cache + (tl.load(table + index * 64) // 64).to(tl.int64) * page_stride
                 result = _score_page(page, query, weights, NATIVE_FP8)
                 place = token[:, None] * width + (index * 64 + key[None, :])

@@ -12,7 +12,6 @@ from torch.nn.functional import silu
 from glm_server.checkpoint.quant_types import MATMUL_SCRATCH_BYTES, PACKED_ROWS
 from glm_server.kernels.matrix import PackedMatrix
 from glm_server.kernels.triton_ops import tiles
-from glm_server.kernels.triton_ops.unpack import dequantize_into
 from glm_server.kernels.triton_ops.formats import Format, codebook, format_of
 from glm_server.kernels.triton_ops.launch import launch, rows_of, target_of
 from glm_server.kernels.triton_ops.matmul_kernels import (
@@ -23,6 +22,7 @@ from glm_server.kernels.triton_ops.matmul_kernels import (
 )
 from glm_server.kernels.triton_ops.routing import group_routes
 from glm_server.kernels.triton_ops.tiles import Tile
+from glm_server.kernels.triton_ops.unpack import dequantize_into
 
 
 def linear(x: Tensor, parts: Sequence[PackedMatrix]) -> Tensor:

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from glm_server.kernels.triton_ops.primitives import inline, narrow, widen
-from glm_server.kernels.triton_ops.skeleton import multiply, thread_ids
+from glm_server.kernels.triton_ops.skeleton import input_ids, multiply, thread_ids
 
 
 @inline
@@ -24,9 +24,8 @@ def _strip(
 
 @inline
 def _block(
-    x: tl.tensor,
-    out: tl.tensor,
-    present: tl.tensor,
+    inputs: tl.tuple,
+    outputs: tl.tuple,
     factor: tl.tensor,
     matrix: tl.tensor,
     block: tl.tensor,
@@ -40,29 +39,31 @@ def _block(
     COLUMNS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """One block of rows for the tokens that `x` and `out` point at. With `up`, `data` is a gate."""
-    repeat, warp, _ = thread_ids(TILE.warps, TILE.repeats)
+    """One block of rows. `inputs` and `outputs` are pointers to rows, and which of them exist.
+
+    With `up`, `data` is its gate.
+    """
+    repeat, warp, _ = thread_ids(TILE)
     index = block * (TILE.rows // 16) + repeat
     if not TILE.split:
         index += warp * TILE.repeats
     strip = _strip(data, matrix, index, FORMAT, ROWS, COLUMNS)
     up_strip = strip if UP is None else _strip(up, matrix, index, UP, ROWS, COLUMNS)
-    x, wanted = x[None, None, :], present[None, None, :]
-    result, ups = multiply(x, wanted, strip, book, FORMAT, up_strip, up_book, UP, COLUMNS, TILE)
+    result = multiply(
+        inputs[0], inputs[1], strip, book, FORMAT, up_strip, up_book, UP, COLUMNS, TILE
+    )
     if TILE.split:
-        if UP is None:
-            result = tl.sum(result, 0)
-        else:
-            result, ups = tl.split(tl.sum(tl.join(result, ups), 0))
+        result = tl.sum(result, 0, keep_dims=True)
     if UP is not None:
-        result = result / (1 + tl.exp(-result)) * ups
+        result = result.reshape(result.shape[0], 2, 16 * TILE.repeats, TILE.tokens)
+        gates, ups = tl.split(result.permute(0, 2, 3, 1))
+        result = gates * tl.sigmoid(gates) * ups
     result = result.reshape(TILE.rows, TILE.tokens)
     if factor is not None:
-        result *= factor[None, :]
+        result *= factor
+    out, present = outputs
     rows = block * TILE.rows + tl.arange(0, TILE.rows)[:, None]
-    tl.store(
-        out[None, :] + rows, narrow(result, out.dtype.element_ty), present[None, :] & (rows < ROWS)
-    )
+    tl.store(out + rows, narrow(result, out.dtype.element_ty), present & (rows < ROWS))
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -85,22 +86,31 @@ def dense_kernel(
 ) -> None:
     """`second` is MORE_ROWS of output beside those of `first`, or with none the up of its gate."""
     batches = (tokens + TILE.tokens - 1) // TILE.tokens
-    block = tl.program_id(0) // batches
-    token = tl.program_id(0) % batches * TILE.tokens + tl.arange(0, TILE.tokens)
-    present, zero = token < tokens, tl.full([], 0, tl.int32)
-    x, out = x + token.to(tl.int64) * x_stride, out + token.to(tl.int64) * out_stride
+    block, start = tl.program_id(0) // batches, tl.program_id(0) % batches * TILE.tokens
+    token = start + input_ids(TILE, TILE.split)[1]
+    inputs = x + token.to(tl.int64) * x_stride, token < tokens
+    column = start + tl.arange(0, TILE.tokens)[None, :]
+    out, present = out + column.to(tl.int64) * out_stride, column < tokens
     blocks: tl.constexpr = (ROWS + TILE.rows - 1) // TILE.rows
+    zero = tl.full([], 0, tl.int32)
     # fmt: off
     if MORE_ROWS == 0:
-        _block(x, out, present, None, zero, block, first, first_book, FIRST,
+        _block(inputs, (out, present), None, zero, block, first, first_book, FIRST,
                second, second_book, SECOND, ROWS, COLUMNS, TILE)
     elif block < blocks:
-        _block(x, out, present, None, zero, block, first, first_book, FIRST,
+        _block(inputs, (out, present), None, zero, block, first, first_book, FIRST,
                None, None, None, ROWS, COLUMNS, TILE)
     else:
-        _block(x, out + ROWS, present, None, zero, block - blocks, second, second_book, SECOND,
-               None, None, None, MORE_ROWS, COLUMNS, TILE)
+        _block(inputs, (out + ROWS, present), None, zero, block - blocks, second, second_book,
+               SECOND, None, None, None, MORE_ROWS, COLUMNS, TILE)
     # fmt: on
+
+
+@inline
+def _routes(order: tl.tensor, start: tl.tensor, count: tl.tensor, place: tl.tensor) -> tl.tuple:
+    present = place < count
+    route = start + 0 * place if order is None else tl.load(order + start + place, present, 0)
+    return route, present
 
 
 @triton.jit
@@ -126,20 +136,20 @@ def experts_kernel(
     """One row of `out` a route. Without `order` each route is a batch, and `batches` its expert."""
     blocks: tl.constexpr = (ROWS + TILE.rows - 1) // TILE.rows
     batch, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
-    place = tl.arange(0, TILE.tokens)
     if order is None:
         expert, start, count = tl.load(batches + batch), batch, 1
     else:
         record = batches + 3 * batch
         expert, start, count = tl.load(record), tl.load(record + 1), tl.load(record + 2)
     if expert >= 0:
-        present = place < count
-        route = start + place if order is None else tl.load(order + start + place, present, 0)
-        route = route.to(tl.int64)
-        factor = None if route_weights is None else tl.load(route_weights + route, present) * scale
+        route, present = _routes(order, start, count, input_ids(TILE, TILE.split)[1])
+        inputs = x + (route // ROUTES_PER_INPUT).to(tl.int64) * x_stride, present
+        route, present = _routes(order, start, count, tl.arange(0, TILE.tokens)[None, :])
+        outputs = out + route.to(tl.int64) * ROWS, present
+        factor = None if route_weights is None else tl.load(route_weights + route) * scale
         # fmt: off
-        _block(x + route // ROUTES_PER_INPUT * x_stride, out + route * ROWS, present, factor,
-               expert, block, data, book, FORMAT, up, up_book, UP, ROWS, COLUMNS, TILE)
+        _block(inputs, outputs, factor, expert, block, data, book, FORMAT,
+               up, up_book, UP, ROWS, COLUMNS, TILE)
         # fmt: on
 
 
@@ -162,20 +172,18 @@ def down_and_sum_kernel(
     height: tl.constexpr = 16 * TILE.repeats
     blocks: tl.constexpr = (ROWS + height - 1) // height
     token, block = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks
-    repeat, warp, _ = thread_ids(TILE.warps, TILE.repeats)
-    expert = tl.load(expert_ids + token * CHOICES + tl.minimum(warp, CHOICES - 1))
-    strip = _strip(
-        data, tl.maximum(expert, 0), block * TILE.repeats + repeat, FORMAT, ROWS, COLUMNS
-    )
+    repeat, warp, _ = thread_ids(TILE)
+    expert_ids, route_weights = expert_ids + token * CHOICES, route_weights + token * CHOICES
+    expert = tl.maximum(tl.load(expert_ids + warp, warp < CHOICES, 0), 0)
+    strip = _strip(data, expert, block * TILE.repeats + repeat, FORMAT, ROWS, COLUMNS)
     choice = tl.arange(0, TILE.warps)[:, None, None]
-    route = token * CHOICES + choice
-    chosen = tl.load(expert_ids + route, choice < CHOICES, -1) >= 0
-    weight = tl.load(route_weights + route, choice < CHOICES, 0.0) * scale
-    place = tl.arange(0, TILE.tokens)[None, None, :]
-    inputs, present = x + (route + place) * COLUMNS, (choice < CHOICES) & (place == 0)
-    result, _ = multiply(inputs, present, strip, book, FORMAT, strip, None, None, COLUMNS, TILE)
-    # What an absent route's row of x holds was never written, so it is dropped, not multiplied.
-    result = tl.sum(tl.sum(tl.where(chosen & (place == 0), result * weight, 0.0), 2), 0)
+    chosen = tl.load(expert_ids + choice, choice < CHOICES, -1) >= 0
+    weight = tl.where(chosen, tl.load(route_weights + choice, choice < CHOICES) * scale, 0.0)
+    x_choice, place, _ = input_ids(TILE, True)
+    x += (token * CHOICES + x_choice) * COLUMNS
+    present = (tl.load(expert_ids + x_choice, x_choice < CHOICES, -1) >= 0) & (place == 0)
+    result = multiply(x, present, strip, book, FORMAT, strip, None, None, COLUMNS, TILE)
+    result = tl.sum(tl.sum(result * weight, 2), 0)
     rows = block * height + tl.arange(0, height)
     tl.store(out + token * ROWS + rows, narrow(result, out.dtype.element_ty), rows < ROWS)
 

@@ -126,27 +126,35 @@ def look_up(table: tl.tensor, index: tl.tensor, WORDS: tl.constexpr) -> tl.tenso
         words = tl.load(table + offsets).to(tl.uint32, bitcast=True)
         return words.reshape(index.shape[0], index.shape[1], index.shape[2] * WORDS)
     else:
-        address = table.to(tl.int64) + index.to(tl.int64) * (4 * WORDS)
+        operands = [table.to(tl.int64), index]
         if WORDS == 1:
-            one: tl.constexpr = "ld.global.nc.b32 $0, [$1];"
-            return tl.inline_asm_elementwise(one, "=r,l", [address], index.dtype, True, 1)
+            return tl.inline_asm_elementwise(
+                _look_up_code(1), "=r,l,r", operands, index.dtype, True, 1
+            )
         elif WORDS == 2:
-            two: tl.constexpr = "ld.global.nc.v2.b32 {$0, $1}, [$2];"
             a, b = tl.inline_asm_elementwise(
-                two, "=r,=r,l", [address], (index.dtype, index.dtype), True, 1
+                _look_up_code(2), "=r,=r,l,r", operands, (index.dtype, index.dtype), True, 1
             )
             return weave(a, b)
         else:
-            four: tl.constexpr = "ld.global.nc.v4.b32 {$0, $1, $2, $3}, [$4];"
             a, b, c, d = tl.inline_asm_elementwise(
-                four,
-                "=r,=r,=r,=r,l",
-                [address],
+                _look_up_code(4),
+                "=r,=r,=r,=r,l,r",
+                operands,
                 (index.dtype, index.dtype, index.dtype, index.dtype),
                 True,
                 1,
             )
             return weave(weave(a, c), weave(b, d))
+
+
+@triton.constexpr_function
+def _look_up_code(words: int) -> str:
+    vector, results = f".v{words}" * (words > 1), ", ".join(f"${i}" for i in range(words))
+    return (
+        f"{{ .reg .b64 at; mad.wide.u32 at, ${words + 1}, {4 * words}, ${words};"
+        f"ld.global.nc{vector}.b32 {{{results}}}, [at]; }}"
+    )
 
 
 @inline
@@ -158,6 +166,20 @@ def from_e4m3(codes: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
         bits = codes.to(tl.uint16)
         shrunk = (((bits & 0x80) << 8) | ((bits & 0x7F) << 7)).to(tl.float16, bitcast=True)
         return shrunk * 256.0
+
+
+@inline
+def from_e4m3_twin(twins: tl.tensor, HIGH: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
+    """The low or the high byte of each int16, as fp16."""
+    if NATIVE:
+        code: tl.constexpr = (
+            "{ .reg .b32 sorted; .reg .b16 low, high; prmt.b32 sorted, $1, 0, 0x3120;"
+            "mov.b32 {low, high}, sorted; cvt.rn.f16x2.e4m3x2 $0, "
+        )
+        which: tl.constexpr = "high; }" if HIGH else "low; }"
+        return tl.inline_asm_elementwise(code + which, "=r,r", [twins], tl.float16, True, 2)
+    else:
+        return from_e4m3(twins >> 8 if HIGH else twins, False)
 
 
 @inline

@@ -8,7 +8,7 @@ through shared memory. The dot is batched over warps, which pins a warp to its o
 import triton
 import triton.language as tl
 
-from glm_server.kernels.triton_ops.primitives import INTERPRETED, dot, inline, weave
+from glm_server.kernels.triton_ops.primitives import dot, inline, weave
 
 
 @triton.constexpr_function
@@ -74,40 +74,61 @@ def decode(
 
 
 @inline
-def _operand(
-    strip: tl.tensor,
-    book: tl.tensor,
-    lane: tl.tensor,
-    step: tl.tensor,
-    FORMAT: tl.constexpr,
-    DTYPE: tl.constexpr,
-    WARPS: tl.constexpr,
-) -> tl.tensor:
-    """[warps, rows, 128], with columns in the order of `operand_columns`."""
-    weights = decode(strip, book, lane, step, FORMAT, DTYPE)
-    if not INTERPRETED:
-        # Triton gives a thread 8 columns in a row, and 16-byte loads of x, only if the operand
-        # depends on a load of bytes. The assembler drops this one.
-        unused = tl.load(strip.to(tl.pointer_type(tl.uint8)) + 2 * lane)[:, None, None]
-        weights = tl.inline_asm_elementwise(
-            "mov.b32 $0, $1;", "=r,r,r", [weights, unused], weights.dtype, True, 2
+def thread_ids(TILE: tl.constexpr) -> tl.tuple:
+    thread = tl.arange(0, TILE.repeats * TILE.warps * 32)
+    return thread // (32 * TILE.warps), thread // 32 % TILE.warps, thread % 32
+
+
+@inline
+def _weights_operand(weights: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """[threads, 2, 32, matrices] to [warps, matrices * rows, 128].
+
+    Any order of columns will do if both operands share it. Column 32 c + 8 j + 4 p + 2 q + e goes
+    to 32 j + 16 q + 4 c + 2 p + e: Triton's lowering then leaves every value in its register.
+    """
+    matrices: tl.constexpr = weights.shape[3]
+    weights = weights.reshape(TILE.repeats, TILE.warps, 8, 4, 2, 4, 2, 2, 2, matrices)
+    weights = weights.permute(1, 9, 0, 4, 2, 5, 7, 3, 6, 8)
+    return weights.reshape(TILE.warps, matrices * TILE.repeats * 16, 128)
+
+
+@inline
+def input_ids(TILE: tl.constexpr, PRIVATE: tl.constexpr) -> tl.tuple:
+    """The warp, token and first column of each 16-byte piece of a step's inputs, as [pieces, 1].
+
+    Without stages each thread loads its own pieces. With them this is the order in shared
+    memory: whole lines come from global memory, and reading them back meets no bank conflict.
+    """
+    warps: tl.constexpr = TILE.warps if PRIVATE or TILE.stages == 1 else 1
+    piece = tl.arange(0, warps * TILE.tokens * 16)[:, None]
+    if TILE.stages == 1:
+        warp, run = piece // 32 % warps, piece // (32 * warps) % 4
+        token = piece // (128 * warps) * 8 + piece // 4 % 8
+    else:
+        warp, run = piece // (16 * TILE.tokens), piece // 8 % 4
+        token = piece // 32 * 2 % TILE.tokens + piece // 4 % 2
+    column = piece % 4 * 32 + run * 8
+    if TILE.xorder == 1:
+        token, column = (
+            piece // 16 % TILE.tokens,
+            piece // 2 % 4 * 32 + piece // 8 % 2 * 16 + piece % 2 * 8,
         )
-    repeats: tl.constexpr = lane.shape[0] // (32 * WARPS)
-    weights = weights.reshape(repeats, WARPS, 8, 4, 2, 4, 8).permute(1, 0, 4, 2, 5, 3, 6)
-    return weights.reshape(WARPS, 16 * repeats, 128)
+    return warp, token, column
 
 
 @inline
-def operand_columns() -> tl.tensor:
-    """mma deals columns to threads in runs of 8; this order deals each thread one whole group."""
-    k = tl.arange(0, 128)
-    return k // 8 % 4 * 32 + k // 32 * 8 + k % 8
-
-
-@inline
-def thread_ids(WARPS: tl.constexpr, REPEATS: tl.constexpr) -> tl.tuple:
-    thread = tl.arange(0, REPEATS * WARPS * 32)
-    return thread // (32 * WARPS), thread // 32 % WARPS, thread % 32
+def _inputs_operand(pieces: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    warps: tl.constexpr = pieces.shape[0] // (16 * TILE.tokens)
+    if TILE.stages == 1:
+        pieces = pieces.reshape(TILE.tokens // 8, 4, warps, 8, 4, 2, 2, 2)
+        pieces = pieces.permute(2, 1, 6, 4, 5, 7, 0, 3)
+    elif TILE.xorder == 1:
+        pieces = pieces.reshape(warps, TILE.tokens, 2, 4, 2, 2, 2, 2)
+        pieces = pieces.permute(0, 2, 4, 6, 3, 5, 7, 1)
+    else:
+        pieces = pieces.reshape(warps, TILE.tokens // 2, 4, 2, 4, 2, 2, 2)
+        pieces = pieces.permute(0, 2, 6, 4, 5, 7, 1, 3)
+    return pieces.reshape(warps, 128, TILE.tokens).broadcast_to(TILE.warps, 128, TILE.tokens)
 
 
 @inline
@@ -117,33 +138,35 @@ def multiply(
     strip: tl.tensor,
     book: tl.tensor,
     FORMAT: tl.constexpr,
-    other_strip: tl.tensor,
-    other_book: tl.tensor,
-    OTHER_FORMAT: tl.constexpr,
+    up_strip: tl.tensor,
+    up_book: tl.tensor,
+    UP: tl.constexpr,
     COLUMNS: tl.constexpr,
     TILE: tl.constexpr,
-) -> tl.tuple:
-    """[warps, rows, tokens] products with one matrix or two. `x` is [1 or warps, 1, tokens].
+) -> tl.tensor:
+    """[warps, matrices * rows, tokens]. `x` points at the row of each piece of `input_ids`.
 
     With TILE.split the warps take turns along the columns, and the caller adds them up.
     """
     dtype: tl.constexpr = x.dtype.element_ty
     turns: tl.constexpr = TILE.warps if TILE.split else 1
     steps: tl.constexpr = (COLUMNS + 127) // 128
-    _, warp, lane = thread_ids(TILE.warps, TILE.repeats)
-    columns = tl.arange(0, turns)[:, None, None] * 128 + operand_columns()[None, :, None]
-    total = tl.full([TILE.warps, 16 * TILE.repeats, TILE.tokens], 0, tl.float32)
-    other_total = total
+    _, warp, lane = thread_ids(TILE)
+    x_warp, _, x_column = input_ids(TILE, x.shape[0] > 16 * TILE.tokens)
+    columns = x_warp % turns * 128 + x_column + tl.arange(0, 8)[None, :]
+    rows: tl.constexpr = 16 * TILE.repeats * (1 if UP is None else 2)
+    total = tl.full([TILE.warps, rows, TILE.tokens], 0, tl.float32)
     for first in tl.range(0, steps, turns, num_stages=TILE.stages, loop_unroll_factor=TILE.unroll):
         step = first + warp % turns
         inside = present
         if COLUMNS % (128 * turns):
             step = tl.minimum(step, steps - 1)
             inside = present & (first * 128 + columns < COLUMNS)
-        inputs = tl.load(x + (first * 128 + columns), inside, 0.0)
-        inputs = inputs.broadcast_to(TILE.warps, 128, TILE.tokens)
-        total = dot(_operand(strip, book, lane, step, FORMAT, dtype, TILE.warps), inputs, total)
-        if OTHER_FORMAT is not None:
-            weights = _operand(other_strip, other_book, lane, step, OTHER_FORMAT, dtype, TILE.warps)
-            other_total = dot(weights, inputs, other_total)
-    return total, other_total
+        inputs = _inputs_operand(tl.load(x + (first * 128 + columns), inside, 0.0), TILE)
+        weights = decode(strip, book, lane, step, FORMAT, dtype)
+        if UP is None:
+            weights = weights.reshape(lane.shape[0], 2, 32, 1)
+        else:
+            weights = tl.join(weights, decode(up_strip, up_book, lane, step, UP, dtype))
+        total = dot(_weights_operand(weights, TILE), inputs, total)
+    return total

@@ -23,6 +23,7 @@ class Tile:
     split: bool  # the warps share out the columns, not the rows
     stages: int
     unroll: int = 1
+    xorder: int = 0
 
     @property
     def rows(self) -> int:
@@ -34,16 +35,16 @@ class Tile:
 
     def __repr__(self) -> str:
         kind = "k" if self.split else "m"
-        return f"n{self.tokens}{kind}{self.warps}r{self.repeats}s{self.stages}u{self.unroll}"
+        return f"n{self.tokens}{kind}{self.warps}r{self.repeats}s{self.stages}u{self.unroll}x{self.xorder}"
 
 
 TABLE = {
-    "dense": [(8, Tile(8, 8, 1, True, 2)), (64, Tile(32, 4, 1, False, 3))],
-    "gated": [(8, Tile(8, 8, 1, True, 2)), (64, Tile(32, 4, 1, False, 3))],
-    "route_up": [(8, Tile(8, 8, 1, True, 2))],
+    "dense": [(8, Tile(8, 8, 1, True, 1)), (64, Tile(32, 4, 1, False, 2))],
+    "gated": [(8, Tile(8, 8, 1, True, 1)), (64, Tile(32, 4, 1, False, 2))],
+    "route_up": [(8, Tile(8, 8, 1, True, 1))],
     "route_down": [(8, Tile(8, 8, 1, False, 1))],
-    "group_up": [(4, Tile(8, 4, 1, False, 3)), (1 << 30, Tile(64, 4, 2, False, 3))],
-    "group_down": [(4, Tile(8, 4, 1, False, 3)), (1 << 30, Tile(64, 4, 4, False, 3))],
+    "group_up": [(4, Tile(8, 4, 1, False, 2)), (1 << 30, Tile(32, 4, 2, False, 2))],
+    "group_down": [(4, Tile(8, 4, 1, False, 2)), (1 << 30, Tile(32, 4, 2, False, 2))],
 }
 _INTERPRETER = {
     "dense": [(8, Tile(8, 2, 32, True, 1)), (1 << 30, Tile(256, 16, 2, False, 1))],

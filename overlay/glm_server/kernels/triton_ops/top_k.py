@@ -15,7 +15,7 @@ from glm_server.checkpoint.quant_types import round_up
 from glm_server.kernels.triton_ops.launch import launch, target_of
 from glm_server.kernels.triton_ops.primitives import inline
 
-_MOST_KEPT = 4096  # two counts of a segment share an int32
+_MOST_KEPT = 2048  # a segment of eight times as many fills a program's registers
 
 
 def top_k(scores: Tensor, positions: Tensor, selection: Tensor) -> None:
@@ -25,7 +25,7 @@ def top_k(scores: Tensor, positions: Tensor, selection: Tensor) -> None:
         raise ValueError(f"top-k is {topk}; the kernel keeps at most {_MOST_KEPT}")
     segment = max(512, 8 * triton.next_power_of_2(topk))
     room = triton.cdiv(2 * target_of(scores.device).multiprocessors, rows)
-    origins = None
+    origins, warps = None, max(1, segment // 1024)
     for played in range(32):
         segments = triton.cdiv(scores.shape[1], segment)
         # The last round never writes these; having them saves compiling a variant without.
@@ -39,7 +39,8 @@ def top_k(scores: Tensor, positions: Tensor, selection: Tensor) -> None:
             *(scores.shape[1], width, programs, played),
             TOPK=topk,
             SEGMENT=segment,
-            num_warps=min(16, max(1, segment // 1024)),
+            THREADS=32 * warps,
+            num_warps=warps,
         )
         if segments == 1:
             return
@@ -63,6 +64,7 @@ def top_k_kernel(
     played: tl.tensor,
     TOPK: tl.constexpr,
     SEGMENT: tl.constexpr,
+    THREADS: tl.constexpr,
 ) -> None:
     """One round. `origins` holds the position that each score came from, after the first."""
     row = (tl.program_id(0) // programs).to(tl.int64)
@@ -80,29 +82,36 @@ def top_k_kernel(
         out_origins = kept_origins + row * kept_width + index * TOPK
         if last_round:
             out_origins = selection + row * TOPK
-        if last_round & (size <= TOPK):  # only ever in the first round
-            place = tl.arange(0, SEGMENT // 8)
-            tl.store(out_origins + place, tl.where(place < size, place, -1), place < TOPK)
-        elif size <= SEGMENT // 4:
-            _keep(scores, origins, first, size, out, out_origins, last_round, TOPK, SEGMENT // 4)
-        else:
-            _keep(scores, origins, first, size, out, out_origins, last_round, TOPK, SEGMENT)
+        rank = tl.arange(0, SEGMENT // 8)
+        chosen = rank
+        if size > TOPK:
+            if size <= SEGMENT // 4:
+                _choose(scores + first, size, out_origins, TOPK, SEGMENT // 4, THREADS)
+            else:
+                _choose(scores + first, size, out_origins, TOPK, SEGMENT, THREADS)
+            tl.debug_barrier()
+            chosen = tl.load(out_origins + rank, rank < TOPK, 0)
+            tl.debug_barrier()
+        chosen, real = first + chosen, rank < tl.minimum(size, TOPK)
+        if not last_round:
+            tl.store(out + rank, tl.load(scores + chosen, real), real)
+        if origins is not None:
+            chosen = tl.load(origins + chosen, real)
+        tl.store(out_origins + rank, tl.where(real, chosen, -1), rank < TOPK)
 
 
 @inline
-def _keep(
+def _choose(
     scores: tl.tensor,
-    origins: tl.tensor,
-    first: tl.tensor,
     size: tl.tensor,
     out: tl.tensor,
-    out_origins: tl.tensor,
-    last_round: tl.tensor,
     TOPK: tl.constexpr,
     SIZE: tl.constexpr,
+    THREADS: tl.constexpr,
 ) -> None:
+    """Write the places of the best TOPK of `size` scores, ascending."""
     place = tl.arange(0, SIZE)
-    values = tl.load(scores + first + place, place < (size + 3) // 4 * 4, 0.0)
+    values = tl.load(scores + place, place < (size + 3) // 4 * 4, 0.0)
     ranks = _flip((values + 0.0).to(tl.int32, bitcast=True))  # adding 0 makes -0 tie with 0
     ranks = tl.minimum(tl.maximum(ranks, -0x7FFFFFFF), 0x7FFFFFFE)
     low = tl.min(tl.where(place < size, ranks, 0x7FFFFFFF))
@@ -114,10 +123,11 @@ def _keep(
     ties = counts & 0xFFFF
     chosen = sure | (tied & (ties <= TOPK - above))
     target = (counts >> 16) + tl.minimum(ties, TOPK - above) - 1
-    origin = first + place if origins is None else tl.load(origins + first + place, chosen)
-    tl.store(out_origins + target, origin, chosen)
-    if not last_round:
-        tl.store(out + target, _flip(ranks).to(tl.float32, bitcast=True), chosen)
+    # A thread loaded runs of four but scatters one at a time; this order moves no value.
+    target = tl.where(chosen, target, -1).reshape(SIZE // 4 // THREADS, THREADS, 4)
+    target = target.permute(0, 2, 1).reshape(SIZE)
+    place = place // (4 * THREADS) * (4 * THREADS) + place % THREADS * 4 + place // THREADS % 4
+    tl.store(out + target, place, target >= 0)
 
 
 @inline

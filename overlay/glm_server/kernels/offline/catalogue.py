@@ -1,0 +1,99 @@
+"""The launches that serving makes, recorded on meta tensors at GLM-5's sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from functools import partial
+
+import torch
+
+from glm_server.checkpoint.quant_types import QUANT_TYPES, QuantType
+from glm_server.kernels import triton_ops as ops
+from glm_server.kernels.caches import (
+    FP8_ROW_BYTES,
+    INDEX_DIM,
+    INDEX_HEADS,
+    INDEX_PAGE_BYTES,
+    LATENT,
+    ROPE,
+)
+from glm_server.kernels.matrix import PackedMatrix
+from glm_server.kernels.offline.architectures import Architecture
+from glm_server.kernels.offline.compiler import in_parallel, variants_of
+from glm_server.kernels.offline.machine_code import KernelReport, report
+from glm_server.kernels.shapes import CHOICES, EXPERT_WIDTH, EXPERTS, HIDDEN, TOPK, dense_layers
+from glm_server.kernels.triton_ops.launch import Launch, Target, recording
+
+_TP = 8
+_EVERY_SIZE = [1 << power for power in range(14)]
+_new = partial(torch.empty, device="meta", dtype=torch.bfloat16)
+_floats, _ints, _longs = (
+    partial(_new, dtype=kind) for kind in (torch.float32, torch.int32, torch.int64)
+)
+
+
+def compile_all(arch: Architecture, with_every_tile: Collection[str] = ()) -> list[KernelReport]:
+    launches = record(Target(arch.card, arch.capability, arch.multiprocessors), with_every_tile)
+    return in_parallel(report, variants_of(launches, arch.capability))
+
+
+def record(target: Target, with_every_tile: Collection[str] = ()) -> list[Launch]:
+    """Every decoder at one token, and every tile with the commonest types and those named."""
+    with recording(target) as launches:
+        for quant in QUANT_TYPES.values():
+            everything = quant.name in with_every_tile
+            matrix = _dense(quant, everything or quant.name == "Q8_0")
+            _experts(quant, everything or quant.name == "Q4_K")
+            if everything or quant.name == "Q8_0":
+                ops.embed(_longs(8), matrix, torch.bfloat16)
+                ops.fill(
+                    matrix, 0, 0, _new(1, 64, quant.row_bytes(matrix.columns), dtype=torch.uint8)
+                )
+        _attention()
+        _indexer()
+    return launches
+
+
+def _dense(quant: QuantType, every_tile: bool) -> PackedMatrix:
+    layers = dense_layers(_TP)
+    for name in ("qkv_a", "head", "o") if every_tile else ("o",):
+        rows, columns = layers[name]
+        parts = [ops.allocate(quant, 1, count, columns, "meta") for count in rows]
+        for tokens in _EVERY_SIZE if every_tile else (1,):
+            ops.linear(_new(tokens, columns), parts)
+    if every_tile:
+        for tokens in _EVERY_SIZE:
+            ops.gated_mlp(_new(tokens, HIDDEN), *_feed_forward(quant, 1))
+    return parts[0]
+
+
+def _experts(quant: QuantType, every_tile: bool) -> None:
+    for tokens in _EVERY_SIZE if every_tile else (1,):
+        routes = _ints(tokens, CHOICES), _floats(tokens, CHOICES)
+        ops.experts(_new(tokens, HIDDEN), *_feed_forward(quant, EXPERTS), *routes, 2.5)
+
+
+def _feed_forward(quant: QuantType, stack: int) -> tuple[PackedMatrix, PackedMatrix, PackedMatrix]:
+    up = ops.allocate(quant, stack, EXPERT_WIDTH // _TP, HIDDEN, "meta")
+    return up, up, ops.allocate(quant, stack, HIDDEN, up.rows, "meta")
+
+
+def _attention() -> None:
+    for cache in _new(64, LATENT + ROPE), _new(64, FP8_ROW_BYTES, dtype=torch.uint8):
+        ops.store_latent(cache, _longs(8), _new(8, LATENT), _new(8, ROPE))
+        for heads in 8, 16:
+            for tokens in _EVERY_SIZE:
+                queries = _new(tokens, heads, LATENT), _new(tokens, heads, ROPE)
+                ops.sparse_attention(*queries, cache, _ints(tokens, TOPK), 1 / 16)
+
+
+def _indexer() -> None:
+    length = 1 << 17
+    cache, table = _new(64, INDEX_PAGE_BYTES, dtype=torch.uint8), _ints(8, length)
+    cos_sin, norm = _floats(length, ROPE), _floats(INDEX_DIM)
+    ops.store_index_keys(cache, _longs(8), _new(8, INDEX_DIM), norm, norm, cos_sin, _longs(8))
+    for tokens in 1, 512:
+        queries = _new(tokens, INDEX_HEADS, INDEX_DIM), _floats(tokens, INDEX_HEADS)
+        each = _longs(tokens)
+        selection = ops.select_keys(*queries, cos_sin, each, cache, table, each, length, TOPK)
+        ops.locate(selection, table, each)

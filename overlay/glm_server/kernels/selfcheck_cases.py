@@ -1,0 +1,182 @@
+"""What the self-check runs: one operation each, on random inputs."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from glm_server.checkpoint.quant_types import QUANT_TYPES
+from glm_server.kernels import samples
+from glm_server.kernels.caches import INDEX_DIM, INDEX_HEADS, INDEX_PAGE_BYTES, LATENT, PAGE, ROPE
+from glm_server.kernels.matrix import PackedMatrix
+from glm_server.kernels.ops import Ops
+from glm_server.kernels.reference.attention import read_latent
+from glm_server.kernels.reference.indexer import read_index_keys
+
+# Rounding to bf16 costs about 2e-3, and a matmul rounds its scales, weights and result.
+_ROUNDED_ONCE, _MATMUL, _TWO_MATMULS = 4e-3, 6e-3, 1e-2
+# Sums in another order may swap the last few keys, or round a value to the next e4m3.
+_NEAR_TIES = 2e-3
+
+
+def _share_missing(chosen: Tensor, expected: Tensor) -> float:
+    rows = torch.arange(len(chosen), device=chosen.device)[:, None] << 32
+    same_padding = torch.equal(chosen < 0, expected < 0)
+    return (
+        float((~torch.isin(expected + rows, chosen + rows)).float().mean()) if same_padding else 1
+    )
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    make_inputs: Callable[[], tuple[Tensor, ...]]  # new values each time, of the same shapes
+    run: Callable[..., Tensor]  # takes an Ops and the inputs
+    tolerance: float
+    error: Callable[[Tensor, Tensor], float] = samples.relative_error
+
+
+def all_cases(device: torch.device) -> Iterator[Case]:
+    for name in QUANT_TYPES:
+        yield from _type_cases(name, device)
+    # On a CPU the real width would take the interpreter minutes.
+    hidden = 6144 if device.type == "cuda" else 256
+    yield from _layer_cases(("Q4_K", "Q4_K", "Q5_K"), hidden, torch.bfloat16, device)
+    yield from _layer_cases(("IQ2_XXS", "Q8_0", "IQ4_XS"), hidden, torch.float16, device)
+    topk = 2048 if device.type == "cuda" else 32
+    for cache_dtype in (torch.bfloat16, torch.uint8):
+        yield from _attention_cases(cache_dtype, topk, device)
+    yield from _indexer_cases(topk, device)
+
+
+def _weights(
+    name: str, stack: int, rows: int, columns: int, device: torch.device
+) -> Callable[[Ops], PackedMatrix]:
+    quant = QUANT_TYPES[name]
+    blocks = samples.random_blocks(quant, stack, rows, columns, device)
+    return functools.cache(lambda ops: samples.loaded(ops, quant, blocks))
+
+
+def _experts_case(
+    name: str, parts: list[Callable[[Ops], PackedMatrix]], x: Tensor, experts: int, choices: int
+) -> Case:
+    def make_inputs() -> tuple[Tensor, ...]:
+        ids, weights = samples.random_routes(len(x), experts, choices, x.device)
+        ids[-1, -1] = -1
+        return torch.randn_like(x), ids, weights
+
+    def run(ops: Ops, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        gate, up, down = (part(ops) for part in parts)
+        return ops.experts(x, gate, up, down, ids, weights, 2.5)
+
+    return Case(f"experts {name}, {len(x)} tokens", make_inputs, run, _TWO_MATMULS)
+
+
+def _type_cases(name: str, device: torch.device) -> Iterator[Case]:
+    matrix = _weights(name, 1, 40, 768, device)
+    yield Case(
+        f"embed {name}",
+        lambda: (torch.randperm(40, device=device),),
+        lambda ops, ids: ops.embed(ids, matrix(ops), torch.bfloat16),
+        0,
+    )
+    yield Case(
+        f"dequantize {name}", tuple, lambda ops: ops.dequantize(matrix(ops), torch.bfloat16), 0
+    )
+    yield Case(
+        f"linear {name}",
+        lambda: (torch.randn(3, 768, dtype=torch.bfloat16, device=device),),
+        lambda ops, x: ops.linear(x, [matrix(ops)]),
+        _MATMUL,
+    )
+    if device.type == "cuda":
+        shapes = (256, 1024), (256, 1024), (1024, 256)
+        parts = [_weights(name, 4, *shape, device) for shape in shapes]
+        for tokens in (1, 150):
+            x = torch.empty(tokens, 1024, dtype=torch.bfloat16, device=device)
+            yield _experts_case(name, parts, x, 4, 2)
+
+
+def _layer_cases(
+    types: tuple[str, str, str], hidden: int, dtype: torch.dtype, device: torch.device
+) -> Iterator[Case]:
+    name = f"{'/'.join(types)} {str(dtype).removeprefix('torch.')}"
+    shapes = list(zip(types, (256, 256, hidden), (hidden, hidden, 256), strict=True))
+    experts = 32 if device.type == "cuda" else 8
+    routed = [_weights(kind, experts, rows, columns, device) for kind, rows, columns in shapes]
+    gate, up, down = (_weights(kind, 1, rows, columns, device) for kind, rows, columns in shapes)
+    for tokens in (1, 13, 60, 600) if device.type == "cuda" else (1, 13):
+        x = torch.empty(tokens, hidden, dtype=dtype, device=device)
+        yield _experts_case(name, routed, x, experts, 8)
+        for kind, run, tolerance in (
+            ("linear", lambda ops, x: ops.linear(x, [gate(ops), up(ops)]), _MATMUL),
+            ("mlp", lambda ops, x: ops.gated_mlp(x, gate(ops), up(ops), down(ops)), _TWO_MATMULS),
+        ):
+            make_inputs = functools.partial(lambda x: (torch.randn_like(x),), x)
+            yield Case(f"{kind} {name}, {tokens} tokens", make_inputs, run, tolerance)
+
+
+def _attention_cases(cache_dtype: torch.dtype, topk: int, device: torch.device) -> Iterator[Case]:
+    kind, size = "fp8" if cache_dtype == torch.uint8 else "bf16", 4 * topk
+    cache = samples.random_latent_cache(size, cache_dtype, device)
+    cache[0] = 0xFF if cache_dtype == torch.uint8 else torch.nan
+
+    def store(ops: Ops, slots: Tensor, rows: Tensor) -> Tensor:
+        written = samples.empty_latent_cache(len(slots), cache_dtype, device)
+        ops.store_latent(written, slots, rows[:, :LATENT], rows[:, LATENT:])
+        return read_latent(written, slots)
+
+    def rows() -> tuple[Tensor, ...]:
+        values = torch.randn(77, LATENT + ROPE, dtype=torch.bfloat16, device=device)
+        return torch.randperm(77, device=device), values
+
+    def queries(tokens: int, heads: int) -> tuple[Tensor, ...]:
+        slots = torch.randint(1, size, (tokens, topk), dtype=torch.int32, device=device)
+        slots[torch.rand(tokens, topk, device=device) < 0.1] = -1
+        slots[1::3, : topk // 2] = slots[2::3, topk // 3 :] = slots[3::50] = -1
+        return torch.randn(tokens, heads, LATENT + ROPE, device=device).bfloat16(), slots
+
+    def attend(ops: Ops, query: Tensor, slots: Tensor) -> Tensor:
+        return ops.sparse_attention(query[..., :LATENT], query[..., LATENT:], cache, slots, 1 / 16)
+
+    yield Case(f"store_latent {kind}", rows, store, 0)
+    for tokens, heads in (1, 8), (5, 16), (600 if device.type == "cuda" else 6, 8):
+        name = f"sparse_attention {kind}, {heads} heads, {tokens} tokens"
+        yield Case(name, functools.partial(queries, tokens, heads), attend, _ROUNDED_ONCE)
+
+
+def _indexer_cases(topk: int, device: torch.device) -> Iterator[Case]:
+    length = 72 * topk  # three rounds of top-k
+    cos_sin, table = samples.rope_table(length, device), samples.scattered_pages(3, length, device)
+    cache = samples.random_index_cache(3 * length // PAGE + 1, device)
+
+    def keys() -> tuple[Tensor, ...]:
+        norm = torch.randn(2, INDEX_DIM, device=device)
+        values = torch.randn(2 * PAGE, INDEX_DIM, dtype=torch.bfloat16, device=device)
+        return torch.randperm(2 * PAGE, device=device), values, *norm
+
+    def store(ops: Ops, slots: Tensor, keys: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        written = torch.zeros(2, INDEX_PAGE_BYTES, dtype=torch.uint8, device=device)
+        ops.store_index_keys(written, slots, keys, weight, bias, cos_sin, slots + 5)
+        return read_index_keys(written, slots)
+
+    def batch(counts: tuple[int, ...]) -> tuple[Tensor, ...]:
+        ends = torch.tensor([topk + 2, 5 * topk, length - 1])[torch.randperm(3)].tolist()
+        runs = [torch.arange(end - count, end) for end, count in zip(ends, counts, strict=True)]
+        requests = torch.arange(3).repeat_interleave(torch.tensor(counts))
+        queries = torch.randn(len(requests), INDEX_HEADS, INDEX_DIM).bfloat16()
+        inputs = queries, torch.randn(len(requests), INDEX_HEADS), torch.cat(runs), requests
+        return tuple(tensor.to(device) for tensor in inputs)
+
+    def select(ops: Ops, queries: Tensor, weights: Tensor, at: Tensor, owners: Tensor) -> Tensor:
+        chosen = ops.select_keys(queries, weights, cos_sin, at, cache, table, owners, length, topk)
+        return ops.locate(chosen, table, owners)
+
+    yield Case("store_index_keys", keys, store, _NEAR_TIES)
+    for counts in (1, 1, 1), (201, 1, 101) if device.type == "cuda" else (5, 1, 3):
+        name = f"select_keys and locate, {sum(counts)} tokens"
+        yield Case(name, functools.partial(batch, counts), select, _NEAR_TIES, _share_missing)
