@@ -15,7 +15,7 @@ setup:
     if [[ $(cat .venv/installed 2>/dev/null) != "$wanted" ]]; then
         command -v uv >/dev/null || { echo "uv is missing; run ./bootstrap setup" >&2; exit 2; }
         [[ -x .venv/bin/python ]] || uv venv --clear --python '>=3.11,<3.13' .venv
-        uv pip sync --python .venv --require-hashes requirements.lock requirements-dev.lock
+        uv pip sync --python .venv --require-hashes --compile-bytecode requirements*.lock
         uv pip install --python .venv --no-deps --editable .
         glm-server patch apply
         echo "$wanted" > .venv/installed

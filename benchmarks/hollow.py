@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import resource
 import string
 import sys
 from pathlib import Path
@@ -126,6 +127,8 @@ def _add_vocabulary(writer: Any) -> None:
 def write_hollow(folder: Path, tensors_per_shard: int = 310) -> Path:
     """Returns the first shard."""
     folder.mkdir(parents=True, exist_ok=True)
+    # The writer holds every shard open.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     writer = gguf.GGUFWriter(folder / "hollow.gguf", "glm-dsa", split_max_tensors=tensors_per_shard)
     for key, value in _KEYS.items():
         writer.add_key_value(f"glm-dsa.{key}", value, gguf.GGUFValueType.get_type(value))

@@ -22,6 +22,12 @@ class Refusal(Exception):
         return f"{self.subject}: {self.cause}\n  fix: {self.remedy}"
 
 
+class PassingRefusal(Refusal):
+    """One that may pass by itself, so that a service manager should try again."""
+
+    exit_status = 75
+
+
 class Refusals(Refusal):
     """Several reasons at once, so that a user need not find them one start at a time."""
 

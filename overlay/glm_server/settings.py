@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import os
+from pathlib import Path
 
 ATTENTION_BACKEND = "sm120_sparse_mla"
 KERNELS_VARIABLE = "GLM_SERVER_KERNELS"
 INDEX_SHARING_VARIABLE = "GLM_SERVER_INDEX_SHARING"
 OLDEST_CAPABILITY = (8, 0)
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "glm-server"
 
 
 def cpu_environment(ranks: int, kernels: str) -> dict[str, str]:

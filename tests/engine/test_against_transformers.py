@@ -6,7 +6,13 @@ from pathlib import Path
 import pytest
 
 from glm_server.checkpoint.quant_types import QUANT_TYPES
-from tests.support.agreement import decode_errors, is_exact, prefill_errors, prompt
+from tests.support.agreement import (
+    assert_holds_what_was_planned,
+    decode_errors,
+    is_exact,
+    prefill_errors,
+    prompt,
+)
 from tests.support.servers import serving
 from tests.support.tiny import mixed_model
 
@@ -50,6 +56,10 @@ def test_the_log_tells_of_progress_and_index_sharing(two_ranks):
     assert "2 of 4 layers run an indexer" in two_ranks.log
 
 
+def test_two_ranks_hold_what_was_planned(two_ranks, tiny_file):
+    assert_holds_what_was_planned(two_ranks, tiny_file, *EXACTLY, "--tp", 2)
+
+
 def test_every_port_is_on_loopback(two_ranks):
     sockets = [c for process in two_ranks.processes() for c in process.net_connections()]
     assert {c.laddr.ip for c in sockets if c.status == "LISTEN"} == {"127.0.0.1"}
@@ -58,6 +68,17 @@ def test_every_port_is_on_loopback(two_ranks):
 def test_a_safetensors_checkpoint(tiny, tiny_safetensors, tmp_path):
     with serving(tmp_path, tiny_safetensors, *EXACTLY) as server:
         assert all(map(is_exact, prefill_errors(server, tiny)))
+        assert_holds_what_was_planned(server, tiny_safetensors, *EXACTLY)
+
+
+def test_bf16_with_an_fp8_cache(tiny, tiny_file, tmp_path):
+    arguments = (tiny_file, "--kv-cache-dtype", "fp8")
+    with serving(tmp_path, *arguments) as server:
+        within, beyond = prefill_errors(server, tiny)
+        assert_holds_what_was_planned(server, *arguments)
+    print(within.median(), beyond.median())
+    assert within.median() < 0.08
+    assert beyond.median() < 0.3
 
 
 @pytest.mark.slow
@@ -81,6 +102,7 @@ def test_the_triton_kernels_interpreted(tiny, tiny_file, tmp_path):
     with serving(tmp_path, tiny_file, *EXACTLY, "--kernels", "triton") as server:
         assert all(map(is_exact, prefill_errors(server, tiny, lengths=(5, 40))))
         assert is_exact(decode_errors(tiny, prompt(20), server.generate(prompt(20), 3)))
+        assert_holds_what_was_planned(server, tiny_file, *EXACTLY, "--kernels", "triton")
 
 
 @pytest.mark.slow
@@ -96,4 +118,5 @@ def test_the_comparison_notices(fault, tp, spares_short_prompts, tiny, tiny_file
     with serving(tmp_path, tiny_file, *EXACTLY, "--tp", tp, probes=[fault]) as server:
         within, beyond = prefill_errors(server, tiny)
     assert is_exact(within) == spares_short_prompts
+    print(within.median(), beyond.median())
     assert beyond.median() > 0.02

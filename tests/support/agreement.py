@@ -1,9 +1,12 @@
-"""Holds a server's logprobs against the oracle's."""
+"""Holds a server's logprobs against the oracle's, and its memory against the plan."""
 
+import json
 import random
 
+import pytest
 import torch
 
+from tests.support.servers import run_cli
 from tests.support.tiny import TOP_K, VOCABULARY
 
 EXACT = 1e-3
@@ -35,3 +38,12 @@ def decode_errors(tiny, ids, reply):
 def is_exact(errors):
     # A near-tie in a top-k may fall the other way at a rare position.
     return bool((errors < EXACT).float().mean() >= 0.99)
+
+
+def assert_holds_what_was_planned(server, *arguments):
+    plan = json.loads(run_cli("plan", *arguments, "--device", "cpu", "--json").stdout)
+    ranks = [json.loads(path.read_text()) for path in server.folder.glob("held-*.json")]
+    assert len(ranks) == plan["tp"]
+    for held in ranks:
+        assert held["weights"] == pytest.approx(plan["weight_bytes_per_gpu"], rel=0.01)
+        assert held["cache"] == pytest.approx(plan["kv_bytes_per_token"] * held["tokens"], rel=0.01)

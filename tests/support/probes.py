@@ -1,6 +1,8 @@
-"""Runs inside a test's server, as an sglang plugin: tripwires and deliberate faults."""
+"""An sglang plugin for test servers: a tripwire, a memory count, and deliberate faults."""
 
+import json
 import os
+from pathlib import Path
 from types import SimpleNamespace
 
 import gguf
@@ -9,6 +11,7 @@ import torch
 
 def install():
     gguf.GGUFReader = lambda *_, **__: os.abort()  # it takes a minute on a real header
+    _record_memory()
     for name in os.environ["PROBES"].split():
         globals()[name]()
 
@@ -16,6 +19,42 @@ def install():
 def _before(owner, name, change):
     original = getattr(owner, name)
     setattr(owner, name, lambda *arguments: original(*change(*arguments)))
+
+
+def _bytes_under(*roots):
+    """Of every tensor that can be reached from these objects, each storage once."""
+    storages, seen, queue = {}, set(), list(roots)
+    while queue:
+        if id(item := queue.pop()) in seen:
+            continue
+        seen.add(id(item))
+        if isinstance(item, torch.Tensor):
+            storages[item.untyped_storage().data_ptr()] = item.untyped_storage().nbytes()
+        elif isinstance(item, list | tuple | dict):
+            queue += item.values() if isinstance(item, dict) else item
+        elif type(item).__name__ in ("PackedMatrix", "IndexKeyCache", "_UnscaledKeys") or (
+            isinstance(item, torch.nn.Module) and not hasattr(item, "cos_sin_cache")
+        ):
+            queue.append(vars(item))
+    return sum(storages.values())
+
+
+def _record_memory():
+    from glm_server.engine.attention import SparseMlaBackend
+
+    def record(backend, runner, *rest):
+        pool = runner.token_to_kv_pool
+        held = {
+            "weights": _bytes_under(runner.model),
+            "cache": _bytes_under(vars(pool)),
+            "tokens": pool.size,
+        }
+        Path(os.environ["PROBE_FOLDER"], f"held-{os.getpid()}-{id(runner)}.json").write_text(
+            json.dumps(held)
+        )
+        return backend, runner, *rest
+
+    _before(SparseMlaBackend, "__init__", record)
 
 
 def dense_attention():

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from glm_server.checkpoint.config import ARCHITECTURE
+from glm_server.checkpoint.metadata import Metadata
 from glm_server.checkpoint.model import GgufModel, check_model
 from glm_server.checkpoint.safetensors import (
     SafetensorsModel,
@@ -27,6 +29,13 @@ def read_local(path: Path) -> GgufSet | SafetensorsModel:
     except OSError as error:
         cause = f"cannot be read: {error.strerror}"
         raise Refusal(path, cause, "check the path and its permissions") from None
+
+
+def foreign_architecture(headers: GgufSet | SafetensorsModel) -> str | None:
+    if not isinstance(headers, GgufSet):
+        return None
+    found = Metadata(headers.files[0], headers.metadata).text("general.architecture")
+    return None if found == ARCHITECTURE else found
 
 
 def servable(headers: GgufSet | SafetensorsModel, index_sharing: str = "auto") -> Model:

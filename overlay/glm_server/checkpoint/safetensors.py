@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
+import re
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,6 +37,16 @@ class SafetensorsModel:
     config: ModelConfig
     sharing: IndexSharing
     tensors: dict[str, StoredTensor]
+
+    @functools.cached_property
+    def by_layer(self) -> dict[int, list[tuple[str, StoredTensor]]]:
+        """The embedding counts to the first layer; the output norm and head count to the last."""
+        layers = defaultdict(list)
+        for name, tensor in self.tensors.items():
+            outer = 0 if "embed_tokens" in name else self.config.num_hidden_layers - 1
+            match = re.match(r"model\.layers\.([0-9]+)\.", name)
+            layers[int(match[1]) if match else outer].append((name, tensor))
+        return layers
 
 
 def is_checkpoint_folder(folder: Path) -> bool:

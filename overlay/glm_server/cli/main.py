@@ -7,7 +7,12 @@ from typing import Annotated
 
 import typer
 
+from glm_server.cli.doctor import doctor
+from glm_server.cli.inspect import inspect
+from glm_server.cli.kernels import kernels
 from glm_server.cli.patch import patch
+from glm_server.cli.plan import plan
+from glm_server.cli.pull import pull
 from glm_server.cli.serve import serve
 from glm_server.errors import exit_on_refusal
 
@@ -19,6 +24,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 app.command(context_settings={"ignore_unknown_options": True})(serve)
+for command in (inspect, plan, pull, doctor, kernels):
+    app.command()(command)
 app.add_typer(patch, name="patch")
 
 

@@ -16,7 +16,7 @@ from glm_server.engine.device_ops import kernels_kind
 from glm_server.engine.gguf_files import glm_model
 from glm_server.errors import Refusal, exit_on_refusal, refuse_if_any
 from glm_server.patching.apply import require_patches
-from glm_server.planning.placement import check_split
+from glm_server.planning.splits import check_split
 from glm_server.settings import ATTENTION_BACKEND, OLDEST_CAPABILITY, cpu_environment
 
 Step = Callable[[Any], None]

@@ -11,8 +11,7 @@ from torch import Tensor, nn
 
 from glm_server.checkpoint.config import KV_LORA_RANK, ROPE_DIM
 from glm_server.engine.device_ops import ops
-
-FP8_ROW_BYTES = 656
+from glm_server.planning.budget import FP8_ROW_BYTES
 
 
 @dataclass

@@ -8,6 +8,7 @@ import socket
 from dataclasses import dataclass
 
 from glm_server.errors import Refusal
+from glm_server.host.service import STOP_THE_SERVICE, service_is_running_elsewhere
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Address:
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
                 remedy = f"stop what holds it (`ss -ltnp 'sport = {self.port}'`), or give --port"
+                remedy = STOP_THE_SERVICE if service_is_running_elsewhere() else remedy
                 raise Refusal(self, "the port is in use", remedy) from None
             cause = f"cannot listen there: {error.strerror}"
             raise Refusal(self, cause, "give another --host or --port") from None

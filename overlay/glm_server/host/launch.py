@@ -1,4 +1,4 @@
-"""The engine's command line and environment."""
+"""The engine's command line and environment, derived from a plan."""
 
 from __future__ import annotations
 
@@ -6,64 +6,91 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from glm_server.checkpoint.local import Model
 from glm_server.checkpoint.model import GgufModel
 from glm_server.host.address import Address
 from glm_server.host.toolchain import toolchain_environment
+from glm_server.planning.budget import PAGE_TOKENS, SCORED_TOKENS
+from glm_server.planning.plan import Plan
 from glm_server.settings import INDEX_SHARING_VARIABLE, KERNELS_VARIABLE, cpu_environment
+
+# A CPU pool is zeroed RAM, and no CPU fills a larger one.
+_CPU_CONTEXT = 65_536
 
 
 @dataclass(frozen=True)
 class Launch:
-    model: Model
+    plan: Plan
     address: Address
-    device: str
-    tp: int
-    dtype: str
-    context: int | None
-    kv_cache_dtype: str
     kernels: str
     index_sharing: str
-    extra: tuple[str, ...]
+    sglang_flags: tuple[str, ...]
+
+    @property
+    def context(self) -> int:
+        load = self.plan.load
+        return load.context or (
+            min(self.plan.context, _CPU_CONTEXT) if load.on_cpu else self.plan.context
+        )
+
+    @property
+    def pool_tokens(self) -> int | None:
+        """None leaves it to sglang, when a plan that does not fit was forced."""
+        load = self.plan.load
+        usable = max(self.context, _CPU_CONTEXT) if load.on_cpu else self.context * load.requests
+        return (
+            min(self.plan.max_tokens, -(-usable // PAGE_TOKENS) * PAGE_TOKENS)
+            if self.plan.fits
+            else None
+        )
 
     def command(self) -> list[str]:
-        model = self.model
+        plan, load, model = self.plan, self.plan.load, self.plan.model
+        # Should more be in use than planned, sglang shrinks the pool to keep this much free.
+        kept_free = max(stage.workspace / stage.memory for stage in plan.stages)
         flags = {
             "model-path": model.files[0] if isinstance(model, GgufModel) else model.folder,
             "host": self.address.ip,
             "port": self.address.port,
-            "device": self.device,
-            "tp-size": self.tp,
-            "dtype": self.dtype,
-            "kv-cache-dtype": self.kv_cache_dtype,
+            "device": "cpu" if load.on_cpu else "cuda",
+            "tp-size": plan.tp,
+            "pp-size": plan.pp,
+            "dtype": "float32" if load.float32 else "bfloat16",
+            "kv-cache-dtype": _cache_type(plan),
             "context-length": self.context,
-            "max-running-requests": 128,
-            "max-total-tokens": 16384 if self.device == "cpu" else None,
+            "max-total-tokens": self.pool_tokens,
+            "max-running-requests": load.requests,
+            "chunked-prefill-size": load.prefill_chunk,
+            "max-prefill-tokens": load.prefill_chunk,
+            "mem-fraction-static": f"{max(1 - kept_free, 0.5):.3f}",
         }
         words = [f"--{name}={value}" for name, value in flags.items() if value is not None]
-        return [
-            sys.executable,
-            "-P",
-            "-m",
-            "glm_server.engine.launch",
-            *words,
-            "--skip-server-warmup",
-            *self.extra,
-        ]
+        switches = ["--skip-server-warmup"]
+        # -P keeps the working directory's files from shadowing modules.
+        engine = [sys.executable, "-P", "-m", "glm_server.engine.launch"]
+        return [*engine, *words, *switches, *self.sglang_flags]
 
     def environment(self, scratch: Path) -> dict[str, str]:
+        plan = self.plan
         environment = {
             KERNELS_VARIABLE: self.kernels,
             INDEX_SHARING_VARIABLE: self.index_sharing,
-            # Without these, sglang's internal ports open on every interface.
+            "SGLANG_LOGPROB_CHUNK_SIZE": str(SCORED_TOKENS),
+            # Without these four, sglang's internal ports open on every interface.
             "SGLANG_HOST_IP": "127.0.0.1",
             "GLOO_SOCKET_IFNAME": "lo",
             "NCCL_SOCKET_IFNAME": "lo",
             "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch}/rendezvous",
             "TMPDIR": str(scratch),
         }
-        if self.device == "cpu":
-            return (
-                environment | cpu_environment(self.tp, self.kernels) | {"CUDA_VISIBLE_DEVICES": ""}
-            )
+        if plan.pp > 1:
+            sizes = (str(len(stage.layers)) for stage in plan.stages)
+            environment["SGLANG_PP_LAYER_PARTITION"] = ",".join(sizes)
+        if plan.load.on_cpu:
+            hidden = {"CUDA_VISIBLE_DEVICES": ""}
+            return environment | hidden | cpu_environment(plan.tp * plan.pp, self.kernels)
         return environment | toolchain_environment() | {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+
+
+def _cache_type(plan: Plan) -> str:
+    # Always stated: to sglang's own backend, "auto" means fp8 on some cards.
+    return "fp8_e4m3" if plan.load.fp8_cache else "auto" if plan.load.float32 else "bfloat16"

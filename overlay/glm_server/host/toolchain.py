@@ -10,12 +10,9 @@ from pathlib import Path
 import psutil
 
 from glm_server.errors import Refusal
+from glm_server.settings import cache_folder
 
 _BYTES_PER_JOB = 6 << 30
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "glm-server"
 
 
 def pinned_toolkit() -> Path:

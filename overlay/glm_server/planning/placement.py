@@ -12,7 +12,6 @@ from glm_server.checkpoint.header import TensorInfo
 from glm_server.checkpoint.model import GgufModel
 from glm_server.checkpoint.quant_types import round_up
 from glm_server.checkpoint.tensor_table import has_split_expansion
-from glm_server.errors import Refusal
 
 _VOCABULARY_PADDING = 64  # sglang's
 
@@ -72,31 +71,6 @@ def place(
         elif layers.start > 0:
             placements.append(cut.packed("lm_head", cut.vocabulary("token_embd.weight")))
     return placements
-
-
-def why_not_split(model: GgufModel, tp: int) -> str | None:
-    config = model.config
-    if config.num_attention_heads % tp:
-        return f"{config.num_attention_heads} attention heads do not divide by {tp}"
-    if tp > config.n_routed_experts:
-        return f"sglang needs no more ranks than the {config.n_routed_experts} experts"
-    for name, tensor in model.tensors.items():
-        splits_columns = ".ffn_down" in name or ".attn_output" in name
-        columns, quant = tensor.shape[-1], tensor.type
-        if splits_columns and name not in model.skipped and columns % (tp * quant.block_weights):
-            return f"the {columns} columns of {name} are not {tp} runs of whole {quant.name} blocks"
-    return None
-
-
-def possible_splits(model: GgufModel) -> list[int]:
-    sizes = range(1, model.config.num_attention_heads + 1)
-    return [tp for tp in sizes if why_not_split(model, tp) is None]
-
-
-def check_split(model: GgufModel, tp: int) -> None:
-    if reason := why_not_split(model, tp):
-        sizes = ", ".join(map(str, possible_splits(model)))
-        raise Refusal(model.files[0], f"--tp {tp} cannot split it: {reason}", f"use --tp {sizes}")
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,56 @@
+"""Times the commands that only read headers, on a hollow GLM-5.2: python -m benchmarks.headers"""
+
+from __future__ import annotations
+
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from glm_server.checkpoint.model import open_model
+
+RUNS = 5
+# A child's peak includes its parent's memory at the fork, so the command reports its own.
+_MEASURED = """
+import atexit, re, sys
+peak = lambda: re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1]
+atexit.register(lambda: print(peak(), file=sys.stderr))
+from glm_server.cli.main import main
+main()
+"""
+
+
+def measure(*arguments: object) -> tuple[float, float]:
+    """Median seconds, and peak megabytes."""
+    seconds, peaks = [], []
+    for _ in range(RUNS):
+        start = time.perf_counter()
+        command = [sys.executable, "-c", _MEASURED, *map(str, arguments)]
+        result = subprocess.run(command, capture_output=True, check=True)
+        seconds.append(time.perf_counter() - start)
+        peaks.append(int(result.stderr) * 1024 / 1e6)
+    return statistics.median(seconds), max(peaks)
+
+
+def main() -> None:
+    from benchmarks.hollow import write_hollow
+
+    met = True
+    with tempfile.TemporaryDirectory() as folder:
+        for label, tensors_per_shard, target in (("6 shards", 310, 2), ("1,809 shards", 1, 5)):
+            first = write_hollow(Path(folder) / label, tensors_per_shard)
+            start = time.perf_counter()
+            open_model(first)
+            print(f"{label}: headers read and checked in {time.perf_counter() - start:.2f} s")
+            for command in (["inspect"], ["plan", "--gpus=4x96GiB"], ["plan", "--gpus=6x48GiB"]):
+                seconds, megabytes = measure(*command, first)
+                met &= seconds < target and megabytes < 300
+                figures = f"{seconds:.2f} s (target {target}), {megabytes:.0f} MB (target 300)"
+                print(f"  {' '.join(command):<20} {figures}")
+    sys.exit(not met)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,31 @@
+"""`glm-server doctor`."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Iterable
+
+import typer
+
+from glm_server.cli import options
+from glm_server.host.doctor.examination import examine
+from glm_server.host.doctor.finding import Finding
+
+
+def doctor(as_json: options.AsJson = False) -> None:
+    """Check this host. Each failure names its remedy, and makes the exit status 1."""
+    raise typer.Exit(report(examine(), as_json))
+
+
+def report(findings: Iterable[Finding], as_json: bool) -> int:
+    """Prints each as it comes. Returns the exit status."""
+    seen = []
+    for finding in findings:
+        seen.append(finding)
+        if not as_json:
+            print(finding, flush=True)
+    passed = all(finding.status != "fail" for finding in seen)
+    if as_json:
+        print(json.dumps({"ok": passed, "checks": list(map(dataclasses.asdict, seen))}, indent=2))
+    return 0 if passed else 1

@@ -1,0 +1,1 @@
+"""Models on the Hugging Face Hub: their headers, and downloading them."""

@@ -1,0 +1,63 @@
+"""MODEL as typed: a local path, a pulled model, or one that is still on the Hub."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from glm_server.checkpoint.local import read_local
+from glm_server.checkpoint.safetensors import SafetensorsModel
+from glm_server.checkpoint.shards import GgufSet
+from glm_server.hub.names import HubName, hub_name
+from glm_server.hub.store import find_record
+
+if TYPE_CHECKING:
+    from glm_server.hub.repository import Repository
+
+
+@dataclass(frozen=True)
+class Local:
+    path: Path
+
+    def read_headers(self) -> GgufSet | SafetensorsModel:
+        return read_local(self.path)
+
+
+@dataclass(frozen=True)
+class Remote:
+    repository: Repository
+    wanted_quant: str | None
+
+    @property
+    def quant(self) -> str:
+        return self.repository.choose(self.wanted_quant)
+
+    def read_headers(self) -> GgufSet | SafetensorsModel:
+        return self.repository.read_headers(self.quant)
+
+
+def locate(model: str) -> Local | Remote:
+    """A pulled model needs no network, and stays at its revision unless another is named."""
+    name = hub_name(model)
+    if name is None:
+        return Local(Path(model).expanduser() if model.startswith("~/") else Path(model))
+    record = find_record(name)
+    if record is None and name.quant is None:
+        remote = _remote(name)
+        quants = list(remote.repository.quants())
+        record = find_record(replace(name, quant=quants[0])) if len(quants) == 1 else None
+        if record is None:
+            return remote
+    if record is None or name.revision not in (None, record.revision):
+        return _remote(name)
+    if record.is_complete:
+        return Local(record.model_path)
+    return _remote(replace(name, revision=record.revision))
+
+
+def _remote(name: HubName) -> Remote:
+    # huggingface_hub takes a third of a second to import, and a local model does not need it.
+    from glm_server.hub.repository import Repository
+
+    return Remote(Repository.open(name), name.quant)

@@ -1,0 +1,93 @@
+"""What one GPU of a pipeline stage spends its memory on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from glm_server.checkpoint.config import INDEX_HEAD_DIM, KV_LORA_RANK, ROPE_DIM, ModelConfig
+from glm_server.checkpoint.local import Model
+from glm_server.checkpoint.quant_types import INDEXER_SCRATCH_BYTES, MATMUL_SCRATCH_BYTES
+from glm_server.planning.sizes import GIB
+from glm_server.planning.weights import Weights, weights_of
+
+PAGE_TOKENS = 64
+FP8_ROW_BYTES = 656  # 512 fp8 values, 4 fp32 scales, 64 bf16 values
+SCORED_TOKENS = 256  # prompt tokens whose logits are held at once
+# For the driver, the CUDA context, NCCL and CUDA graphs; on a CPU, for a rank's process.
+GPU_RESERVE, CPU_RESERVE = 3 * GIB, GIB
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Every choice that costs memory. What is None is left to the plan."""
+
+    tp: int | None = None
+    pp: int | None = None
+    context: int | None = None
+    fp8_cache: bool = False
+    float32: bool = False
+    on_cpu: bool = False
+    repacked: bool = True
+    prefill_chunk: int = 8192
+    requests: int = 128
+
+    @property
+    def item_bytes(self) -> int:
+        return 4 if self.float32 else 2
+
+
+@dataclass(frozen=True)
+class Budget:
+    layers: range
+    memory: int
+    weights: Weights
+    latent_bytes_per_token: int
+    index_bytes_per_token: int
+    workspace: int
+    reserve: int
+
+    @property
+    def cache_bytes_per_token(self) -> int:
+        return self.latent_bytes_per_token + self.index_bytes_per_token
+
+    def needed(self, tokens: int) -> int:
+        # The pool has one page more than it hands out.
+        cache = (tokens + PAGE_TOKENS) * self.cache_bytes_per_token
+        return self.weights.bytes + self.workspace + self.reserve + cache
+
+    @property
+    def tokens(self) -> int:
+        """The whole pages that fit, as tokens. Negative when the weights do not."""
+        spare = (self.memory - self.needed(0)) // self.cache_bytes_per_token
+        return spare // PAGE_TOKENS * PAGE_TOKENS
+
+
+def budget_of(model: Model, load: Workload, tp: int, layers: range, memory: int) -> Budget:
+    row = FP8_ROW_BYTES if load.fp8_cache else (KV_LORA_RANK + ROPE_DIM) * load.item_bytes
+    key = INDEX_HEAD_DIM * 4 if load.float32 and not load.fp8_cache else INDEX_HEAD_DIM + 4
+    return Budget(
+        layers=layers,
+        memory=memory,
+        weights=weights_of(model, tp, layers, load.item_bytes, load.repacked),
+        latent_bytes_per_token=row * len(layers),
+        index_bytes_per_token=key * sum(map(model.config.runs_indexer, layers)),
+        workspace=_workspace(model.config, load, tp),
+        reserve=CPU_RESERVE if load.on_cpu else GPU_RESERVE,
+    )
+
+
+def _workspace(config: ModelConfig, load: Workload, tp: int) -> int:
+    """Tables, and an allowance for what one step allocates and frees."""
+    head_values = 2 * (KV_LORA_RANK + config.qk_nope_head_dim + config.v_head_dim)
+    values_per_token = (
+        8 * config.hidden_size
+        + (config.num_attention_heads * head_values + 3 * config.intermediate_size) // tp
+        + 2 * config.index_n_heads * config.index_head_dim
+    )
+    selections = 3 * 4 * config.index_topk
+    activations = load.prefill_chunk * (values_per_token * load.item_bytes + selections)
+    logits = 4 * 4 * config.vocab_size * max(load.requests, SCORED_TOKENS)
+    slot_table = 4 * (load.requests + 1) * (load.context or config.max_position_embeddings)
+    rope_table = 4 * ROPE_DIM * config.max_position_embeddings
+    scratch = INDEXER_SCRATCH_BYTES + (0 if load.on_cpu else MATMUL_SCRATCH_BYTES)
+    return activations + logits + slot_table + rope_table + scratch

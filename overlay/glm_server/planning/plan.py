@@ -1,0 +1,124 @@
+"""Chooses how to split a model over cards, and says whether it fits."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from glm_server.checkpoint.local import Model
+from glm_server.errors import Refusal
+from glm_server.planning.budget import Budget, Workload, budget_of
+from glm_server.planning.splits import check_split, possible_splits
+
+# With no --context: the least that counts as fitting, and what is worth a slower split.
+LEAST_CONTEXT, AMPLE_CONTEXT = 8192, 131_072
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: Model
+    cards: tuple[int, ...]
+    load: Workload
+    tp: int
+    stages: tuple[Budget, ...]
+
+    @property
+    def pp(self) -> int:
+        return len(self.stages)
+
+    @property
+    def max_tokens(self) -> int:
+        """The size of the pool, which all requests share."""
+        return max(min(stage.tokens for stage in self.stages), 0)
+
+    @property
+    def longest_context(self) -> int:
+        return min(self.max_tokens, self.model.config.max_position_embeddings)
+
+    @property
+    def context(self) -> int:
+        least = min(LEAST_CONTEXT, self.model.config.max_position_embeddings)
+        return self.load.context or max(self.longest_context, least)
+
+    @property
+    def fits(self) -> bool:
+        return self.context <= self.max_tokens
+
+    @property
+    def conversations(self) -> int:
+        return self.max_tokens // self.context
+
+    @property
+    def shortfall(self) -> int:
+        """The bytes that the fullest card lacks."""
+        return max(0, *(stage.needed(self.context) - stage.memory for stage in self.stages))
+
+
+def make_plan(model: Model, cards: Sequence[int], load: Workload) -> Plan:
+    """The most cards, then the widest tensor parallelism, that leave room for the context."""
+    longest = model.config.max_position_embeddings
+    if load.context and load.context > longest:
+        cause = f"longer than the model's {longest:,} tokens"
+        raise Refusal(f"--context {load.context}", cause, f"give at most {longest}")
+    goal = load.context or min(AMPLE_CONTEXT, longest)
+    plans = []
+    for tp, pp in _layouts(model, len(cards), load):
+        memories = [min(cards[stage * tp : (stage + 1) * tp]) for stage in range(pp)]
+        plans.append(Plan(model, tuple(cards), load, tp, _stages(model, load, tp, memories)))
+        if plans[-1].max_tokens >= goal:
+            return plans[-1]
+    return max(plans, key=lambda plan: (plan.max_tokens, -plan.shortfall))
+
+
+def _layouts(model: Model, cards: int, load: Workload) -> list[tuple[int, int]]:
+    layers = model.config.num_hidden_layers
+    if load.tp:
+        check_split(model, load.tp)
+    if load.pp and load.pp > layers:
+        raise Refusal(f"--pp {load.pp}", f"the model has {layers} layers", "give fewer stages")
+    if (asked := (load.tp or 1) * (load.pp or 1)) > cards:
+        subject = f"--tp {load.tp or 1} --pp {load.pp or 1}"
+        raise Refusal(subject, f"needs {asked} cards, of {cards}", "lower them, or leave them out")
+    if load.tp:
+        return [(load.tp, load.pp or 1)]
+    sizes = [tp for tp in possible_splits(model) if tp * (load.pp or 1) <= cards]
+    layouts = [(tp, load.pp or min(cards // tp, layers)) for tp in sizes]
+    return sorted(layouts, key=lambda layout: (layout[0] * layout[1], layout[0]), reverse=True)
+
+
+def _stages(model: Model, load: Workload, tp: int, memories: list[int]) -> tuple[Budget, ...]:
+    count = model.config.num_hidden_layers
+    cuts = [0, count]
+    if len(memories) > 1:
+        layers = [budget_of(model, load, tp, range(n, n + 1), 0) for n in range(count)]
+        cuts = _balanced_cuts(layers, memories)
+    spans = itertools.starmap(range, itertools.pairwise(cuts))
+    return tuple(map(functools.partial(budget_of, model, load, tp), spans, memories))
+
+
+def _balanced_cuts(layers: list[Budget], memories: list[int]) -> list[int]:
+    """The cuts that leave the fullest stage the most tokens, or the least short of any."""
+    fixed = layers[0].workspace + layers[0].reserve
+    bare = [replace(layer, workspace=0, reserve=0) for layer in layers]
+
+    def cuts_for(tokens: int) -> list[int] | None:
+        sums = [0, *itertools.accumulate(max(layer.needed(tokens), 0) for layer in bare)]
+        reachable = {0: [0]}  # by the layer where the next stage starts, the cuts so far
+        for memory in memories:
+            reachable = {
+                stop: [*cuts, stop]
+                for start, cuts in reachable.items()
+                for stop in range(
+                    start + 1, bisect.bisect(sums, sums[start] + max(memory - fixed, 0))
+                )
+            }
+        return reachable.get(len(bare))
+
+    # A negative count of tokens discounts every layer, so some count always fits.
+    counts = range(-(1 << 40), 1 << 40)
+    cuts = cuts_for(counts[bisect.bisect_left(counts, True, key=lambda n: not cuts_for(n)) - 1])
+    assert cuts is not None
+    return cuts

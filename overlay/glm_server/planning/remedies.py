@@ -1,0 +1,43 @@
+"""What would make a model fit."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from glm_server.planning.budget import Workload
+from glm_server.planning.plan import Plan, make_plan
+from glm_server.planning.sizes import format_bytes
+
+_MOST_CARDS = 64
+_LEAST_WORTH_SERVING = 1024
+
+
+def shortfall_of(plan: Plan) -> str:
+    where = "of memory for a rank" if plan.load.on_cpu else "on the fullest card"
+    return f"{format_bytes(plan.shortfall)} short {where}, for {plan.context:,} tokens"
+
+
+def remedies_for(plan: Plan) -> list[str]:
+    load, unsplit = plan.load, replace(plan.load, tp=None, pp=None)
+
+    def with_changes(changed: Workload, more_cards: int = 0) -> Plan:
+        return make_plan(plan.model, plan.cards + (max(plan.cards),) * more_cards, changed)
+
+    remedies = []
+    if not load.fp8_cache and with_changes(replace(load, fp8_cache=True)).fits:
+        remedies.append("an fp8 cache: --kv-cache-dtype fp8_e4m3")
+    if plan.longest_context >= _LEAST_WORTH_SERVING:
+        remedies.append(f"less context: --context {plan.longest_context}")
+    if load.on_cpu:
+        remedies.append("GPUs: see `glm-server plan MODEL --gpus 4x96GiB`")
+    elif unsplit != load and (other := with_changes(unsplit)).fits:
+        remedies.append(f"another split: --tp {other.tp} --pp {other.pp}")
+    else:
+        # Fewer cards than hold the weights are not worth planning.
+        weights = sum(s.weights.bytes - s.weights.repeated for s in plan.stages) * plan.tp
+        fewest = max((weights - sum(plan.cards)) // max(plan.cards), 1)
+        for more in range(fewest, min(fewest + 8, _MOST_CARDS)):
+            if with_changes(unsplit, more).fits:
+                remedies.append(f"more cards: {more} more of {format_bytes(max(plan.cards))}")
+                break
+    return [*remedies, "a smaller quant, or an engine that offloads to RAM, such as llama.cpp"]

@@ -1,0 +1,68 @@
+"""The bytes of weights that one rank holds."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import dataclass
+
+from glm_server.checkpoint.local import Model
+from glm_server.checkpoint.model import GgufModel
+from glm_server.checkpoint.quant_types import packed_size
+from glm_server.checkpoint.safetensors import SafetensorsModel
+from glm_server.planning.placement import Placement, Storage, place
+
+_SPLIT = re.compile(r"(q_b|kv_b|\.o|gate|up|down)_proj|embed_tokens|lm_head")
+_KEPT_IN_FLOAT32 = re.compile(r"weights_proj|k_norm|correction_bias")
+
+
+@dataclass(frozen=True)
+class Weights:
+    bytes: int
+    repeated: int  # the part of them that every rank of a stage holds too
+
+
+def weights_of(model: Model, tp: int, layers: range, item_bytes: int, repacked: bool) -> Weights:
+    """`item_bytes` is the size of the model's dtype; the Triton kernels hold weights `repacked`."""
+    if isinstance(model, GgufModel):
+        parts = [
+            (_placed_bytes(placement, item_bytes, repacked), _is_whole(placement))
+            for placement in place(model, tp, 0, layers)
+        ]
+    else:
+        parts = _stored_parts(model, tp, layers, item_bytes)
+    repeated = sum(size for size, whole in parts if whole) if tp > 1 else 0
+    return Weights(sum(size for size, _ in parts), repeated)
+
+
+def _placed_bytes(placement: Placement, item_bytes: int, repacked: bool) -> int:
+    parts = placement.slices
+    if placement.storage is not Storage.PACKED:
+        size = 4 if placement.storage is Storage.FLOAT32 else item_bytes
+        return size * sum(part.weights for part in parts)
+    if repacked:
+        return sum(packed_size(p.tensor.type, p.stack, len(p.rows), len(p.columns)) for p in parts)
+    return sum(part.file_bytes for part in parts)
+
+
+def _is_whole(placement: Placement) -> bool:
+    return all(part.file_bytes == part.tensor.bytes for part in placement.slices)
+
+
+def _stored_parts(
+    model: SafetensorsModel, tp: int, layers: range, item_bytes: int
+) -> list[tuple[int, bool]]:
+    """sglang's own loader places these; this follows its rules by tensor name."""
+    parts = []
+    for layer in layers:
+        for name, tensor in model.by_layer[layer]:
+            if ".indexer." in name and not model.config.runs_indexer(layer):
+                continue
+            values, size = math.prod(tensor.shape), tensor.bytes
+            if tensor.type in ("BF16", "F16", "F32") and "scale" not in name:
+                size = values * (4 if _KEPT_IN_FLOAT32.search(name) else item_bytes)
+            if name.endswith("kv_b_proj.weight"):
+                size += values * item_bytes  # and again, absorbed
+            whole = not (tensor.shape and _SPLIT.search(name))
+            parts.append((size if whole else size // tp, whole))
+    return parts

@@ -1,0 +1,148 @@
+import itertools
+import json
+
+import pytest
+
+from demo.export import write_gguf
+from glm_server.checkpoint.model import open_model
+from glm_server.errors import Refusal
+from glm_server.planning.budget import Workload, budget_of
+from glm_server.planning.plan import make_plan
+from glm_server.planning.remedies import remedies_for
+from glm_server.planning.sizes import GIB, parse_cards
+from tests.support.servers import run_cli
+
+
+@pytest.fixture(scope="module")
+def planned(hollow):
+    model = open_model(hollow)
+    return lambda cards, **load: make_plan(model, parse_cards(cards), Workload(**load))
+
+
+@pytest.mark.parametrize(
+    ("cards", "split"),
+    [
+        ("8x96", (8, 1)),
+        ("4x96", (4, 1)),
+        ("3x96", (1, 3)),
+        ("6x96", (2, 3)),
+        ("96,96,96,48", (2, 2)),
+    ],
+)
+def test_the_split_it_chooses(planned, cards, split):
+    plan = planned(cards)
+    assert plan.fits
+    assert (plan.tp, plan.pp) == split
+
+
+@pytest.mark.parametrize(("gpus", "status"), [("4x96GiB", 0), ("8x96GiB", 0), ("2x96GiB", 1)])
+def test_the_commands_json_and_status(hollow, gpus, status):
+    result = run_cli("plan", hollow, "--gpus", gpus, "--json")
+    facts = json.loads(result.stdout)
+    assert (result.returncode, facts["fits"]) == (status, not status)
+    assert 234e9 < facts["weight_bytes_per_gpu"] * int(gpus[0]) < 250e9
+    assert facts["kv_bytes_per_token"] == 78 * 576 * 2 + 21 * 132
+    assert (facts["max_tokens"] > 300_000) == facts["fits"]
+
+
+def test_inspect(hollow):
+    facts = json.loads(run_cli("inspect", hollow, "--json").stdout)
+    assert (facts["tensor_count"], round(facts["tensor_bytes"] / 1e9)) == (1809, 238)
+    assert facts["config"]["indexer_types"].count("full") == 21
+    assert facts["types"]["ffn_down_exps"] == {"IQ3_XXS": 71, "IQ4_XS": 4, "Q3_K": 1}
+    assert "GLM-5.2 or 5.3" in run_cli("inspect", hollow).stdout
+
+
+def test_an_fp8_cache_is_charged_its_scaled_row(planned):
+    assert planned("8x96", fp8_cache=True).stages[0].cache_bytes_per_token == 78 * 656 + 21 * 132
+
+
+def test_ranks_hold_one_model_besides_what_they_repeat(planned):
+    whole, share = (planned("8x96", tp=tp).stages[0].weights for tp in (1, 8))
+    assert 8 * (share.bytes - share.repeated) + share.repeated == whole.bytes
+
+
+def test_the_shortfall_is_exactly_what_is_missing(planned):
+    short = planned("4x96", tp=4, context=1 << 19)
+    for extra, fits in ((short.shortfall, True), (short.shortfall - 1, False)):
+        assert make_plan(short.model, [96 * GIB + extra] * 4, short.load).fits == fits
+
+
+def test_remedies_are_those_that_work(planned):
+    plan = planned("4x96", tp=4, context=1 << 19)
+    remedies = "\n".join(remedies_for(plan))
+    assert "fp8_e4m3" in remedies
+    assert f"--context {plan.max_tokens}" in remedies
+    assert "--tp 2 --pp 2" in remedies
+    assert remedies_for(planned("2x96"))[0] == "more cards: 1 more of 96.0 GiB"
+
+
+def test_no_other_cuts_leave_more_tokens(tiny_file):
+    model, load = open_model(tiny_file), Workload(tp=1, pp=3)
+    cards = [7 * GIB, 5 * GIB + (100 << 20), 6 * GIB]
+
+    def tokens(*cuts):
+        spans = itertools.starmap(range, itertools.pairwise((0, *cuts, 4)))
+        return min(
+            budget_of(model, load, 1, *stage).tokens for stage in zip(spans, cards, strict=True)
+        )
+
+    best = max(itertools.starmap(tokens, itertools.combinations(range(1, 4), 2)))
+    assert make_plan(model, cards, load).max_tokens == best > 0
+
+
+@pytest.mark.parametrize(
+    ("load", "phrase"), [({"tp": 8}, "needs 8 cards"), ({"context": 1 << 21}, "1,048,576")]
+)
+def test_impossible_requests(planned, load, phrase):
+    with pytest.raises(Refusal, match=phrase):
+        planned("4x96", **load)
+
+
+LLAMA = {
+    "block_count": 32,
+    "embedding_length": 4096,
+    "attention.head_count": 32,
+    "attention.head_count_kv": 8,
+}
+LITE = {
+    "block_count": 27,
+    "attention.head_count": 16,
+    "attention.head_count_kv": 16,
+    "attention.key_length": 192,
+    "attention.value_length": 128,
+}
+LATENT = {
+    "attention.head_count_kv": 1,
+    "attention.key_length": 576,
+    "attention.value_length": 512,
+    "attention.key_length_mla": 192,
+}
+
+
+@pytest.mark.parametrize(
+    ("keys", "size", "is_bound"),
+    [
+        (LLAMA, 16 * GIB, False),
+        (LITE, 36_238_786_560, False),
+        (LITE | LATENT, 27 * 576 * 2 * 131_072, False),
+        (LLAMA | {"attention.head_count_kv": [8, 0, 0, 0] * 8}, 4 * GIB, False),
+        (LLAMA | {"attention.sliding_window": 4096}, 16 * GIB, True),
+        ({"block_count": 32, "embedding_length": 4096}, 64 * GIB, True),
+    ],
+)
+def test_the_cache_of_other_architectures(tmp_path, keys, size, is_bound):
+    metadata = {"general.architecture": "other"} | {f"other.{key}": v for key, v in keys.items()}
+    command = (
+        "plan",
+        write_gguf(tmp_path / "m.gguf", metadata, {}),
+        "--gpus",
+        "96",
+        "--context",
+        "128k",
+    )
+    result = run_cli(*command)
+    assert result.returncode == 1
+    assert "cannot serve" in result.stdout
+    assert f"{size:,} bytes" in result.stdout
+    assert ("upper bound" in result.stdout) == is_bound
