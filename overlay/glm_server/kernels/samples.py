@@ -110,3 +110,11 @@ def random_latent_cache(slots: int, dtype: torch.dtype, device: torch.device | s
 def random_index_cache(pages: int, device: torch.device | str) -> Tensor:
     codes, scales = to_fp8(torch.randn(pages, PAGE, INDEX_DIM, device=device))
     return torch.cat([codes.flatten(1), scales.flatten(1).view(torch.uint8)], dim=1)
+
+
+def share_missing(chosen: Tensor, expected: Tensor) -> float:
+    """Of the expected top-k, the share that was not chosen."""
+    if not torch.equal(chosen < 0, expected < 0):
+        return 1.0
+    rows = torch.arange(len(chosen), device=chosen.device)[:, None] << 32
+    return float((~torch.isin(expected + rows, chosen + rows)).float().mean())

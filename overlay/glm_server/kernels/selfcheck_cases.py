@@ -23,14 +23,6 @@ _ROUNDED_ONCE, _MATMUL, _TWO_MATMULS = 4e-3, 6e-3, 1e-2
 _NEAR_TIES = 2e-3
 
 
-def _share_missing(chosen: Tensor, expected: Tensor) -> float:
-    rows = torch.arange(len(chosen), device=chosen.device)[:, None] << 32
-    same_padding = torch.equal(chosen < 0, expected < 0)
-    return (
-        float((~torch.isin(expected + rows, chosen + rows)).float().mean()) if same_padding else 1
-    )
-
-
 @dataclass(frozen=True)
 class Case:
     name: str
@@ -179,4 +171,6 @@ def _indexer_cases(topk: int, device: torch.device) -> Iterator[Case]:
     yield Case("store_index_keys", keys, store, _NEAR_TIES)
     for counts in (1, 1, 1), (201, 1, 101) if device.type == "cuda" else (5, 1, 3):
         name = f"select_keys and locate, {sum(counts)} tokens"
-        yield Case(name, functools.partial(batch, counts), select, _NEAR_TIES, _share_missing)
+        yield Case(
+            name, functools.partial(batch, counts), select, _NEAR_TIES, samples.share_missing
+        )

@@ -112,10 +112,10 @@ def sparse_attention_kernel(
     q_latent += token * latent_token_stride + first_head * latent_head_stride
     q_rope += token * rope_token_stride + first_head * rope_head_stride
     heads = HEADS - first_head
-    query_rope = _query(q_rope, rope_head_stride, heads, SOME_HEADS, 16, 1)
-    query = _query(q_latent, latent_head_stride, heads, SOME_HEADS, 64 if fp8 else 128, 1 + fp8)
+    query_rope = _query(q_rope, rope_head_stride, heads, SOME_HEADS, 16, 2)
+    query = _query(q_latent, latent_head_stride, heads, SOME_HEADS, 128, 4 if fp8 else 2)
     if fp8:
-        odd_query = _query(q_latent + 1, latent_head_stride, heads, SOME_HEADS, 64, 2)
+        query, odd_query = tl.split(query.reshape(4, 64, 2, SOME_HEADS).permute(0, 1, 3, 2))
         unit = 1.0
         if query.dtype != tl.float32:
             query, odd_query, unit = _to_fp16(query, odd_query)
@@ -210,16 +210,16 @@ def _query(
     heads: tl.tensor,
     SOME_HEADS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    EVERY: tl.constexpr,
+    RUN: tl.constexpr,
 ) -> tl.tensor:
     """[4, COLUMNS, SOME_HEADS]. Each thread loads its own part of the operand, and so keeps it."""
-    runs: tl.constexpr = COLUMNS // 8
+    runs: tl.constexpr = COLUMNS // (4 * RUN)
     piece = tl.arange(0, SOME_HEADS // 8 * runs * 128)[:, None]
     head = piece // (128 * runs) * 8 + piece // 4 % 8
-    column = piece // 32 % 4 * COLUMNS + piece // 128 % runs * 8 + piece % 4 * 2
-    column = (column + tl.arange(0, 2)[None, :]) * EVERY
+    column = piece // 32 % 4 * COLUMNS + (piece // 128 % runs * 4 + piece % 4) * RUN
+    column += tl.arange(0, RUN)[None, :]
     query = tl.load(start + head * head_stride + column, head < heads, 0.0)
-    query = query.reshape(SOME_HEADS // 8, runs, 4, 8, 4, 2).permute(2, 1, 4, 5, 0, 3)
+    query = query.reshape(SOME_HEADS // 8, runs, 4, 8, 4, RUN).permute(2, 1, 4, 5, 0, 3)
     return query.reshape(4, COLUMNS, SOME_HEADS)
 
 

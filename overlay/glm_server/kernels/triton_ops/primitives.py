@@ -126,7 +126,7 @@ def look_up(table: tl.tensor, index: tl.tensor, WORDS: tl.constexpr) -> tl.tenso
         words = tl.load(table + offsets).to(tl.uint32, bitcast=True)
         return words.reshape(index.shape[0], index.shape[1], index.shape[2] * WORDS)
     else:
-        operands = [table.to(tl.int64), index]
+        operands = [table.to(tl.int64), index * (4 * WORDS)]
         if WORDS == 1:
             return tl.inline_asm_elementwise(
                 _look_up_code(1), "=r,l,r", operands, index.dtype, True, 1
@@ -152,7 +152,7 @@ def look_up(table: tl.tensor, index: tl.tensor, WORDS: tl.constexpr) -> tl.tenso
 def _look_up_code(words: int) -> str:
     vector, results = f".v{words}" * (words > 1), ", ".join(f"${i}" for i in range(words))
     return (
-        f"{{ .reg .b64 at; mad.wide.u32 at, ${words + 1}, {4 * words}, ${words};"
+        f"{{ .reg .b64 at; cvt.u64.u32 at, ${words + 1}; add.u64 at, at, ${words};"
         f"ld.global.nc{vector}.b32 {{{results}}}, [at]; }}"
     )
 

@@ -67,8 +67,9 @@ def decode(
     for i in tl.static_range(len(FORMAT.widths)):
         start = tile + _words_before(FORMAT.widths, i)
         fields = fields + (_field(start, lane, step & 1, FORMAT.widths[i]),)  # noqa: RUF005
-    if FORMAT.listed is not None:
-        return FORMAT.decode(fields, FORMAT.listed, DTYPE)
+    listed: tl.constexpr = FORMAT.listed
+    if listed is not None:
+        return FORMAT.decode(fields, listed, DTYPE)
     else:
         return FORMAT.decode(fields, book, DTYPE)
 

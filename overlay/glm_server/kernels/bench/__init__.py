@@ -1,0 +1,1 @@
+"""The kernels beside their peers and the card's own limits."""

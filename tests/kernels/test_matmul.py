@@ -1,0 +1,119 @@
+"""Dense layers and experts."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from glm_server.checkpoint.quant_types import QUANT_TYPES
+from glm_server.kernels import samples
+from tests.kernels import oracles
+from tests.kernels.oracles import TOLERANCE, assert_close, matrix_and_weights
+
+
+def feed_forward(ops, device, stack, types=("Q4_K", "Q8_0", "Q5_0"), width=96, hidden=256):
+    shapes = (width, hidden), (width, hidden), (hidden, width)
+    pairs = [
+        matrix_and_weights(ops, name, stack, *shape, device)
+        for name, shape in zip(types, shapes, strict=True)
+    ]
+    return zip(*pairs, strict=True)
+
+
+@pytest.mark.parametrize("tokens", [0, 1, 9, 300])
+def test_linear_joins_parts_of_different_types(ops, device, exact_dtype, tokens):
+    sizes = {"Q5_K": 40, "Q8_0": 9, "F32": 16}
+    pairs = [matrix_and_weights(ops, name, 1, rows, 512, device) for name, rows in sizes.items()]
+    x = torch.randn(tokens, 1024, dtype=exact_dtype, device=device)[:, 512:]
+    expected = x.cpu().double() @ torch.cat([weights[0] for _, weights in pairs]).T
+    assert_close(ops.linear(x, [matrix for matrix, _ in pairs]), expected, TOLERANCE[x.dtype])
+
+
+@pytest.mark.parametrize("tokens", [0, 2, 300])
+def test_gated_mlp(ops, device, exact_dtype, tokens):
+    parts, weights = feed_forward(ops, device, 1)
+    x = torch.randn(tokens, 256, dtype=exact_dtype)
+    expected = oracles.mlp(x.double(), *(stack[0] for stack in weights))
+    assert_close(ops.gated_mlp(x.to(device), *parts), expected, 2 * TOLERANCE[x.dtype])
+
+
+@pytest.mark.parametrize(
+    ("tokens", "choices", "id_type"),
+    [(0, 2, torch.int32), (1, 4, torch.int32), (2, 3, torch.int64), (21, 3, torch.int64)],
+)
+def test_experts_skip_padded_routes(ops, device, exact_dtype, tokens, choices, id_type):
+    parts, weights = feed_forward(ops, device, 5)
+    x = torch.randn(tokens, 256, dtype=exact_dtype, device=device)
+    ids, shares = samples.random_routes(tokens, 5, choices, device)
+    ids[:1, 1] = ids[1::2] = -1
+    shares[ids < 0], x[1::2] = torch.nan, torch.nan
+    before = x.clone()
+    result = ops.experts(x, *parts, ids.to(id_type), shares, 2.5)
+    assert_close(result, oracles.experts(x, *weights, ids, shares, 2.5), 2 * TOLERANCE[x.dtype])
+    assert torch.equal(x.nan_to_num(), before.nan_to_num())
+
+
+def test_one_expert_may_get_every_token(triton_ops, device, exact_dtype):
+    parts, weights = feed_forward(triton_ops, device, 6)
+    x = torch.randn(300, 256, dtype=exact_dtype, device=device)
+    ids, shares = torch.full((300, 1), 4, device=device), torch.rand(300, 1, device=device)
+    result = triton_ops.experts(x, *parts, ids, shares, 1.0)
+    assert_close(result, oracles.experts(x, *weights, ids, shares, 1.0), 2 * TOLERANCE[x.dtype])
+
+
+@pytest.mark.parametrize(("routes", "size"), [(1, 8), (70, 8), (1500, 16), (5000, 4)])
+def test_every_route_is_in_one_batch_of_its_expert(triton_ops, device, routes, size):
+    from glm_server.kernels.triton_ops.routing import group_routes
+
+    ids = (torch.rand(routes) ** 3 * 13).int() - 1
+    ids[0] = 11
+    batches, order = (part.tolist() for part in group_routes(ids.to(device), 13, size))
+    found = []
+    for expert, start, count in batches:
+        if expert >= 0:
+            assert 0 < count <= size
+            found += [(route, expert) for route in order[start : start + count]]
+    assert sorted(found) == [pair for pair in enumerate(ids.tolist()) if pair[1] >= 0]
+
+
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_fp16_overflows_only_where_the_result_does(ops, device, tokens):
+    """An expert's own output may pass 65504 while its weighted share does not."""
+    parts, weights = feed_forward(ops, device, 2, ("Q8_0",) * 3, width=256)
+    x = (torch.randn(tokens, 256) * 100).half()
+    ids, shares = torch.zeros(tokens, 1, dtype=torch.int32), torch.full((tokens, 1), 1e-2)
+    down = torch.randn(2, 256, 256).mul(8).half()
+    matrix = samples.loaded(ops, QUANT_TYPES["F16"], down.view(torch.uint8).to(device))
+    expected = oracles.experts(x, *weights[:2], down.double(), ids, shares, 1.0)
+    assert expected.abs().max() / 1e-2 > 65504
+    result = ops.experts(x.to(device), *parts[:2], matrix, ids.to(device), shares.to(device), 1.0)
+    assert_close(result, expected, 2 * TOLERANCE[torch.float16])
+
+
+def test_bf16_activations_keep_their_range(ops, device):
+    matrix, weights = matrix_and_weights(ops, "Q4_K", 1, 16, 256, device)
+    x = (torch.randn(2, 256) * 1e9).bfloat16()
+    assert_close(ops.linear(x.to(device), [matrix]), x.double() @ weights[0].T, TOLERANCE[x.dtype])
+
+
+def test_work_is_cut_to_fit_the_scratch(triton_ops, device, exact_dtype, monkeypatch):
+    from glm_server.kernels.triton_ops import matmul
+
+    monkeypatch.setattr(matmul, "MATMUL_SCRATCH_BYTES", 32 * 256 * exact_dtype.itemsize)
+    parts, weights = feed_forward(triton_ops, device, 2, width=96)
+    x = torch.randn(600, 256, dtype=exact_dtype, device=device)
+    expected = x.cpu().double() @ torch.cat([weights[0][0], weights[1][0]]).T
+    dense = [replace(part, stack=1, data=part.data[:1]) for part in parts[:2]]
+    assert_close(triton_ops.linear(x, dense), expected, TOLERANCE[x.dtype])
+    routes = samples.random_routes(17, 2, 2, device)
+    result = triton_ops.experts(x[:17], *parts, *routes, 1.0)
+    assert_close(result, oracles.experts(x[:17], *weights, *routes, 1.0), 2 * TOLERANCE[x.dtype])
+
+
+def test_matrices_that_do_not_fit_are_refused(triton_ops, device, exact_dtype):
+    (gate, up, down), _ = feed_forward(triton_ops, device, 1)
+    x = torch.randn(1, 256, dtype=exact_dtype, device=device)
+    with pytest.raises(ValueError, match="256 inputs for columns"):
+        triton_ops.linear(x, [down])
+    with pytest.raises(ValueError, match="do not fit together"):
+        triton_ops.gated_mlp(x, gate, up, up)
