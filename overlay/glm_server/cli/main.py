@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from glm_server.cli.check import check
 from glm_server.cli.doctor import doctor
 from glm_server.cli.inspect import inspect
 from glm_server.cli.kernels import kernels
@@ -24,7 +25,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 app.command(context_settings={"ignore_unknown_options": True})(serve)
-for command in (inspect, plan, pull, doctor, kernels):
+for command in (inspect, plan, pull, doctor, check, kernels):
     app.command()(command)
 app.add_typer(patch, name="patch")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Annotated, Literal
 
 from typer import Argument, Option
@@ -44,6 +45,10 @@ IndexSharing = Annotated[
     str, Option(help="Layers that run an indexer: auto, none, or F (runs) or S (shares) for each.")
 ]
 PrefillChunk = Annotated[int, Option(min=PAGE_TOKENS, help="Prompt tokens in one step.")]
+ApiKeyFile = Annotated[
+    Path | None,
+    Option(readable=False, help="A file that holds the API key. Default: $GLM_SERVER_API_KEY."),
+]
 Requests = Annotated[int, Option(min=1, max=4096, help="Requests that run at once.")]
 
 _BF16, _FP32, _FP8 = ("auto", "bfloat16", "bf16"), ("float32", "fp32", "float"), ("fp8_e4m3", "fp8")

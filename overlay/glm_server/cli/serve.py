@@ -13,6 +13,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from glm_server.access import Access
 from glm_server.checkpoint.local import read_local, servable
 from glm_server.cli import options
 from glm_server.cli.pull import pull_remote
@@ -21,6 +22,7 @@ from glm_server.errors import Refusal
 from glm_server.host.address import Address
 from glm_server.host.admission import Machine
 from glm_server.host.client import Client
+from glm_server.host.keys import KEY_VARIABLE, MAKE_ONE, find_key
 from glm_server.host.launch import Launch
 from glm_server.host.supervisor import Deadlines, Supervisor
 from glm_server.host.toolchain import link_toolkit
@@ -37,8 +39,16 @@ _Words = Annotated[
 
 def serve(
     words: _Words = None,
-    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    host: Annotated[str, Option(help="Beyond loopback, it needs an API key.")] = "127.0.0.1",
     port: int = 30000,
+    api_key_file: options.ApiKeyFile = None,
+    admin_key_file: Annotated[
+        Path | None,
+        Option(readable=False, help="Opens sglang's administrative routes to this key."),
+    ] = None,
+    cors_origin: Annotated[
+        list[str] | None, Option(help="A web origin to allow; repeatable.")
+    ] = None,
     device: options.Device = "auto",
     tp: options.Tp = None,
     pp: options.Pp = None,
@@ -49,6 +59,15 @@ def serve(
     index_sharing: options.IndexSharing = "auto",
     chunked_prefill_size: options.PrefillChunk = Workload.prefill_chunk,
     max_running_requests: options.Requests = Workload.requests,
+    start_timeout: Annotated[
+        float, Option(min=1, help="Seconds that a start may make no progress.")
+    ] = Deadlines.start,
+    stall_timeout: Annotated[
+        float, Option(min=1, help="Seconds without a finished step that count as frozen.")
+    ] = Deadlines.stall,
+    drain_timeout: Annotated[
+        float, Option(min=0, help="Seconds that a stop leaves open requests.")
+    ] = Deadlines.drain,
     force: Annotated[bool, Option("--force", help="Start even if it does not fit.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Print what would run.")] = False,
 ) -> None:
@@ -69,6 +88,7 @@ def serve(
         requests=max_running_requests,
     )
     address = Address.resolve(host, port)
+    access = _access(address, api_key_file, admin_key_file, cors_origin or [])
     check_pins()
     if not dry_run:
         address.check_free()
@@ -86,12 +106,28 @@ def serve(
     if machine.gpus:
         link_toolkit()
     serving = f"Serving {name} at http://{address}"
-    supervisor = Supervisor(
-        Client(address.local_url), Deadlines(), serving, lambda: _announce(serving, address)
-    )
+    client = Client(address.local_url, access.key)
+    is_interpreted = load.on_cpu and kernels == "triton"  # one step can take minutes
+    stall_timeout = max(stall_timeout, start_timeout) if is_interpreted else stall_timeout
+    deadlines = Deadlines(start_timeout, stall_timeout, drain_timeout)
+    supervisor = Supervisor(client, deadlines, serving, lambda: _announce(serving, client))
     with tempfile.TemporaryDirectory(prefix="glm-server-") as folder:
         scratch = Path(folder)
-        raise typer.Exit(supervisor.run(launch.command(), launch.environment(scratch), scratch))
+        environment = launch.environment(scratch) | access.hand_over(scratch)
+        raise typer.Exit(supervisor.run(launch.command(), environment, scratch))
+
+
+def _access(
+    address: Address, key_file: Path | None, admin_key_file: Path | None, origins: list[str]
+) -> Access:
+    key = find_key(key_file, KEY_VARIABLE, "api-key")
+    admin_key = find_key(admin_key_file, None, "admin-key")
+    if key is None and not address.ip.is_loopback:
+        cause = "other machines could reach it, and there is no API key"
+        raise Refusal(f"--host {address.ip}", cause, f"{MAKE_ONE}, and give --api-key-file key")
+    if key and key == admin_key:
+        raise Refusal("--admin-key-file", "holds the ordinary key", MAKE_ONE)
+    return Access(key, admin_key, [origin.rstrip("/") for origin in origins])
 
 
 def _split(words: list[str]) -> tuple[str | None, tuple[str, ...]]:
@@ -102,10 +138,11 @@ def _split(words: list[str]) -> tuple[str | None, tuple[str, ...]]:
     else:
         model, flags = None, words
     for word in flags:
+        if (flag := word.partition("=")[0]) in ("--api-key", "--admin-api-key"):
+            remedy = f"use --api-key-file or --admin-key-file, or set {KEY_VARIABLE}"
+            raise Refusal(flag, "would show the key to every user of this machine", remedy)
         looks_like_model = word.endswith(".gguf") or (":" in word and hub_name(word))
-        if word.partition("=")[0] in ("--model", "--model-path") or (
-            looks_like_model and not model
-        ):
+        if flag in ("--model", "--model-path") or (looks_like_model and not model):
             raise Refusal(word, "stands among sglang's flags", "give MODEL first, with no flag")
     return model, tuple(flags)
 
@@ -120,8 +157,9 @@ def _print_command(launch: Launch) -> None:
     print(shlex.join(launch.command()).replace(" --", " \\\n  --"))
 
 
-def _announce(serving: str, address: Address) -> None:
+def _announce(serving: str, client: Client) -> None:
     body = json.dumps({"messages": [{"role": "user", "content": GREETING}]})
-    url = f"{address.local_url}/v1/chat/completions"
-    curl = shlex.join(["curl", url, "-H", "Content-Type: application/json", "-d", body])
+    headers = '-H "Content-Type: application/json"'
+    headers += ' -H "Authorization: Bearer $KEY"' if client.key else ""
+    curl = f"curl {client.url}/v1/chat/completions {headers} -d {shlex.quote(body)}"
     print(f"\n{serving}. Try:\n  {curl}\n", flush=True)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from glm_server.checkpoint.config import KV_LORA_RANK, ROPE_DIM
 from glm_server.engine.device_ops import ops
 from glm_server.planning.budget import FP8_ROW_BYTES
+from glm_server.status import report_progress
 
 
 @dataclass
@@ -29,6 +30,7 @@ class SparseMlaBackend(AttentionBackend):
         self.req_to_token_pool = runner.req_to_token_pool
         self.kv_cache_dtype = runner.kv_cache_dtype
         self._is_fp8 = runner.kv_cache_dtype == torch.float8_e4m3fn
+        report_progress("Warming up")
         width = self.token_to_kv_pool.kv_cache_dim
         if width != (FP8_ROW_BYTES if self._is_fp8 else KV_LORA_RANK + ROPE_DIM):
             raise RuntimeError(f"the kernels cannot read {runner.kv_cache_dtype} rows of {width}")

@@ -11,6 +11,8 @@ from typing import Any
 
 import psutil
 
+from glm_server.access import Access
+from glm_server.errors import exit_on_refusal
 from glm_server.status import report_progress
 
 
@@ -30,11 +32,14 @@ def main() -> None:
     if psutil.Process().parent() != supervisor:
         sys.exit("glm-server: the supervisor has gone")
     load_plugins()
+    from glm_server.engine.http.setup import protect
     from glm_server.engine.registration import wrap
 
     wrap({"sglang.srt.entrypoints.engine._set_envs_and_config": _fork_on_cpu})
     try:
         server_args = prepare_server_args(sys.argv[1:])
+        with exit_on_refusal():
+            protect(server_args, Access.take_over())
         report_progress("Starting the workers")
         run_server(server_args)
     finally:

@@ -8,6 +8,7 @@ from typing import Any
 from sglang.srt.arg_groups import choices
 from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 from sglang.srt.layers.attention.attention_registry import register_attention_backend
+from sglang.srt.managers.utils import is_health_check_generate_req
 from sglang.srt.models.deepseek_common.attention_backend_handler import AttentionBackendRegistry
 from sglang.srt.models.deepseek_common.attention_forward_methods import AttnForwardMethod
 from sglang.srt.models.deepseek_common.utils import FORWARD_ABSORB_CORE_ATTENTION_BACKENDS
@@ -18,12 +19,23 @@ from glm_server.engine.attention import SparseMlaBackend
 from glm_server.engine.indexer import Indexer
 from glm_server.settings import ATTENTION_BACKEND
 
+
+def _report_prefill(
+    stock: Callable[..., None], reporter: Any, batch: Any, *args: Any, **options: Any
+) -> None:
+    """An idle server is probed all day, and that belongs in neither the log nor the metrics."""
+    if batch is None or not all(map(is_health_check_generate_req, batch.reqs)):
+        stock(reporter, batch, *args, **options)
+
+
 _HF = "sglang.srt.utils.hf_transformers"
+_REPORTER = "sglang.srt.managers.scheduler_components.metrics_reporter.SchedulerMetricsReporter"
 _WRAPPERS: dict[str, Callable[..., Any]] = {
     f"{_HF}.config.get_config": gguf_files.get_config,
     f"{_HF}.tokenizer.get_tokenizer": gguf_files.get_tokenizer,
     f"{_HF}.common.get_generation_config": gguf_files.get_generation_config,
     "sglang.srt.model_loader.loader.GGUFModelLoader.load_model": loader.load_model,
+    f"{_REPORTER}.report_prefill_stats": _report_prefill,
 }
 
 

@@ -21,6 +21,12 @@ class Client:
     url: str
     key: str | None = field(default=None, repr=False)
 
+    @classmethod
+    def at(cls, url: str, key: str | None) -> Client:
+        """`url` as typed: with or without its scheme, or the /v1 that clients are given."""
+        url = url.strip().rstrip("/").removesuffix("/v1")
+        return cls(url if url.startswith(("http://", "https://")) else f"http://{url}", key)
+
     def request(self, path: str, body: object = None, *, timeout: float) -> Any:
         """GET, or POST when there is a body. Returns the reply's JSON, if it has any."""
         headers = {"Content-Type": "application/json"}

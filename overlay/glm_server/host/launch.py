@@ -15,6 +15,20 @@ from glm_server.settings import INDEX_SHARING_VARIABLE, KERNELS_VARIABLE, cpu_en
 
 # A CPU pool is zeroed RAM, and no CPU fills a larger one.
 _CPU_CONTEXT = 65_536
+# The user's flags come later, and so override these.
+_SERVICE_FLAGS = (
+    "--served-model-name=glm-5",
+    "--reasoning-parser=glm45",
+    "--tool-call-parser=glm47",
+    "--constrained-json-max-whitespace-cnt=32",  # or a model can pad its JSON without end
+    "--max-queued-requests=1024",
+    "--uvicorn-access-log-exclude-prefixes",
+    *("/health", "/metrics"),
+    "--enable-cache-report",
+    "--enable-metrics",
+    "--sleep-on-idle",
+    "--skip-server-warmup",  # it has no key; the supervisor's first generation does its work
+)
 
 
 @dataclass(frozen=True)
@@ -64,10 +78,9 @@ class Launch:
             "mem-fraction-static": f"{max(1 - kept_free, 0.5):.3f}",
         }
         words = [f"--{name}={value}" for name, value in flags.items() if value is not None]
-        switches = ["--skip-server-warmup"]
         # -P keeps the working directory's files from shadowing modules.
         engine = [sys.executable, "-P", "-m", "glm_server.engine.launch"]
-        return [*engine, *words, *switches, *self.sglang_flags]
+        return [*engine, *words, *_SERVICE_FLAGS, *self.sglang_flags]
 
     def environment(self, scratch: Path) -> dict[str, str]:
         plan = self.plan
@@ -75,6 +88,11 @@ class Launch:
             KERNELS_VARIABLE: self.kernels,
             INDEX_SHARING_VARIABLE: self.index_sharing,
             "SGLANG_LOGPROB_CHUNK_SIZE": str(SCORED_TOKENS),
+            # A grammar can rule out every token, and sampling from none would end the server.
+            "SGLANG_SANITIZE_NAN_LOGITS": "1",
+            # These dumps hold a half-dead engine up for a minute.
+            "SGLANG_CUDA_COREDUMP_BEFORE_CRASH": "0",
+            "SGLANG_PYSPY_DUMP_BEFORE_CRASH": "0",
             # Without these four, sglang's internal ports open on every interface.
             "SGLANG_HOST_IP": "127.0.0.1",
             "GLOO_SOCKET_IFNAME": "lo",

@@ -1,0 +1,147 @@
+"""Holds the demo under concurrent streams, disconnects, bad requests and cache pressure.
+
+python -m benchmarks.load [ROUNDS]
+"""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import random
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import httpx
+import psutil
+
+STREAMS, PROMPTS, NEW_TOKENS = 64, 16, 100
+# A quarter of what the streams need at their longest, admitted with no margin.
+_CRAMPED = ["--max-total-tokens=4096", "--schedule-conservativeness=0.01", "--context=1k"]
+_BAD_FIELDS = [{"input_ids": [999_999]}, {"sampling_params": {"top_k": 10**12}}, {"text": 5}]
+
+
+@dataclass
+class Result:
+    outcomes: Counter[str]
+    tokens_per_second: float
+    retractions: int
+    megabytes: list[float]  # after each round
+    idle_core_share: float
+
+    @property
+    def is_sound(self) -> bool:
+        is_flat = self.megabytes[-1] < 1.05 * self.megabytes[0]
+        return (
+            is_flat and self.retractions > 0 and set(self.outcomes) == {"equal", "left", "refused"}
+        )
+
+
+@contextmanager
+def _demo_server(log: Path) -> Iterator[tuple[str, psutil.Popen]]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "glm_server", "serve", "--device=cpu", "--dtype=float32"]
+    with log.open("w") as output:
+        server = psutil.Popen(
+            [*command, f"--port={port}", *_CRAMPED], stdout=output, stderr=subprocess.STDOUT
+        )
+    try:
+        while "curl" not in log.read_text():
+            if server.poll() is not None:
+                sys.exit(log.read_text())
+            time.sleep(0.5)
+        yield f"http://127.0.0.1:{port}", server
+    finally:
+        server.terminate()
+        server.wait()
+
+
+async def _stream(client: httpx.AsyncClient, ids: list[int], leave_after: int | None = None) -> Any:
+    sampling = {"temperature": 0, "max_new_tokens": NEW_TOKENS, "ignore_eos": True}
+    body = {"input_ids": ids, "sampling_params": sampling, "stream": True}
+    tokens = None
+    async with client.stream("POST", "/generate", json=body) as reply:
+        async for line in reply.aiter_lines():
+            if line.startswith("data: {"):
+                tokens = json.loads(line[6:])["output_ids"]
+                if leave_after and len(tokens) >= leave_after:
+                    return None
+    return tokens
+
+
+async def _run(url: str, server: psutil.Popen, rounds: int) -> Result:
+    rng = random.Random(0)
+    shared = rng.choices(range(500), k=70)
+    prompts = [
+        shared[: rng.choice([0, 70])] + rng.choices(range(500), k=rng.randint(40, 90))
+        for _ in range(PROMPTS)
+    ]
+    processes = [server, *server.children(recursive=True)]
+
+    async def one_stream(number: int) -> str:
+        leave_after = rng.randint(1, NEW_TOKENS - 1) if number % 5 == 0 else None
+        tokens = await _stream(client, prompts[number % PROMPTS], leave_after)
+        return (
+            "left" if leave_after else "equal" if tokens == alone[number % PROMPTS] else "DIFFERENT"
+        )
+
+    async def one_bad_request() -> str:
+        await asyncio.sleep(rng.random() * 5)
+        reply = await client.post("/generate", json={"input_ids": [1]} | rng.choice(_BAD_FIELDS))
+        return "refused" if reply.status_code == 400 else f"HTTP {reply.status_code}"
+
+    def cpu_seconds() -> float:
+        return sum(sum(process.cpu_times()[:2]) for process in processes)
+
+    limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+    async with httpx.AsyncClient(
+        base_url=url, timeout=600, limits=limits, trust_env=False
+    ) as client:
+        alone = [await _stream(client, prompt) for prompt in prompts]
+        outcomes: Counter[str] = Counter()
+        megabytes, start = [], time.monotonic()
+        for _ in range(rounds):
+            bad = (one_bad_request() for _ in range(STREAMS // 4))
+            outcomes.update(await asyncio.gather(*map(one_stream, range(STREAMS)), *bad))
+            megabytes.append(sum(process.memory_full_info().pss for process in processes) / 1e6)
+        rate = outcomes["equal"] * NEW_TOKENS / (time.monotonic() - start)
+        metrics = (await client.get("/metrics")).text
+    counts = re.findall(r"(?m)^sglang:num_retracted_requests_total\S* (\S+)$", metrics)
+    await asyncio.sleep(3)
+    busy = cpu_seconds()
+    await asyncio.sleep(30)
+    return Result(
+        outcomes, rate, int(sum(map(float, counts))), megabytes, (cpu_seconds() - busy) / 30
+    )
+
+
+def measure(rounds: int) -> Result:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        _demo_server(Path(folder) / "log") as (url, server),
+    ):
+        return asyncio.run(_run(url, server, rounds))
+
+
+def main() -> None:
+    result = measure(int(sys.argv[1]) if sys.argv[1:] else 5)
+    print(f"outcomes       {dict(result.outcomes)}")
+    print(f"retractions    {result.retractions}")
+    print(f"throughput     {result.tokens_per_second:.0f} tokens/s in finished streams")
+    print(f"memory, MB     {', '.join(f'{size:.0f}' for size in result.megabytes)}")
+    print(f"idle           {result.idle_core_share:.1%} of a core (target 5%)")
+    sys.exit(not result.is_sound or result.idle_core_share > 0.05)
+
+
+if __name__ == "__main__":
+    main()

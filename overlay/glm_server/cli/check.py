@@ -1,0 +1,26 @@
+"""`glm-server check`."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from glm_server.cli import options
+from glm_server.cli.doctor import report
+from glm_server.host.client import Client
+from glm_server.host.keys import KEY_VARIABLE, find_key
+from glm_server.host.live_check import check_server
+
+
+def check(
+    url: Annotated[str, typer.Argument(metavar="URL")] = "http://127.0.0.1:30000",
+    api_key_file: options.ApiKeyFile = None,
+    retrieval_tokens: Annotated[
+        int, typer.Option(min=1024, help="The length of the text to find a fact in.")
+    ] = 32768,
+    as_json: options.AsJson = False,
+) -> None:
+    """Ask a running server for a known answer, a tool call, and a fact from far back."""
+    client = Client.at(url, find_key(api_key_file, KEY_VARIABLE, "api-key"))
+    raise typer.Exit(report(check_server(client, retrieval_tokens), as_json))

@@ -1,0 +1,167 @@
+"""What a generation request may hold. One bad value that reaches the scheduler ends the server.
+
+Every route's request becomes a GenerateReqInput, which is checked here. Fields are allowed by
+name, so that one which a later sglang adds is refused until it has a rule.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import re
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, ValidationInfo
+
+MAX_CHOICES = 64  # n
+MAX_SEQUENCES = 256  # prompts times n
+MAX_TOP_LOGPROBS = 128
+MAX_LOGPROB_ENTRIES = 4 << 20  # in one reply
+MAX_NESTING = 200
+_MAX_INT = 2**31 - 1
+_GRAMMARS = ("json_schema", "structural_tag", "regex", "ebnf")
+
+
+def _in_vocabulary(token: int | str, info: ValidationInfo) -> int | str:
+    if not 0 <= int(token) < (size := (info.context or {})["vocabulary"]):
+        raise ValueError(f"token ids run from 0 to {size - 1}")
+    return token
+
+
+def _compilable(grammar: str) -> str:
+    """The compiler is C++ inside the scheduler: it takes C strings, and it recurses."""
+    steps = (1 if bracket in "([{" else -1 for bracket in re.findall(r"[][(){}]", grammar))
+    depths = itertools.accumulate(steps, lambda depth, step: max(depth + step, 0))
+    if "\0" in grammar or max(depths, default=0) > MAX_NESTING:
+        raise ValueError(f"a grammar may hold no NUL, and nest {MAX_NESTING} brackets deep")
+    return grammar
+
+
+_Token = Annotated[int, AfterValidator(_in_vocabulary)]
+_Tokens = Annotated[list[_Token], Field(max_length=256)]
+_Count = Annotated[int, Field(ge=0, le=_MAX_INT)]
+_Penalty = Annotated[float, Field(ge=-2, le=2)]
+_Label = Annotated[str, Field(max_length=1024)]
+_Grammar = Annotated[str, Field(max_length=1 << 20), AfterValidator(_compilable)]
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class _Sampling(_Strict):
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    max_new_tokens: _Count | None = None
+    min_new_tokens: _Count | None = None
+    temperature: float | None = Field(None, ge=0, le=100)
+    top_p: float | None = Field(None, ge=1e-9, le=1)
+    top_k: int | None = Field(None, ge=-1, le=1 << 30)
+    min_p: float | None = Field(None, ge=0, le=1)
+    frequency_penalty: _Penalty | None = None
+    presence_penalty: _Penalty | None = None
+    repetition_penalty: float | None = Field(None, ge=0.01, le=2)
+    logit_bias: (
+        dict[
+            Annotated[str, AfterValidator(_in_vocabulary)], Annotated[float, Field(ge=-100, le=100)]
+        ]
+        | None
+    ) = None
+    sampling_seed: int | None = Field(None, ge=-(2**63), lt=2**63)
+    stop: _Label | list[_Label] | None = None
+    stop_token_ids: _Tokens | None = None
+    json_schema: _Grammar | None = None
+    structural_tag: _Grammar | None = None
+    regex: _Grammar | None = None
+    ebnf: _Grammar | None = None
+    stream_interval: int | None = Field(None, ge=1, le=_MAX_INT)
+    ignore_eos: bool | None = None
+    no_stop_trim: bool | None = None
+    skip_special_tokens: bool | None = None
+    spaces_between_special_tokens: bool | None = None
+    ebnf_full_assistant: bool | None = None
+    # sglang's chat route marks requests with these, and checks them itself.
+    custom_params: dict[Annotated[str, Field(pattern="^__sglang_")], bool | _Tokens] | None = None
+
+
+class _Request(_Strict):
+    # sglang aborts requests by a prefix of their id, so a short one would hit other clients'.
+    rid: str = Field(min_length=16, max_length=256)
+    sampling_params: _Sampling
+    logprob_start_len: int | None = Field(None, ge=-1, le=_MAX_INT)
+    top_logprobs_num: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    token_ids_logprob: _Tokens | None = None
+    priority: int | None = Field(None, ge=-_MAX_INT, le=_MAX_INT)
+    cache_salt: _Label | None = None
+    extra_key: _Label | None = None
+    routing_key: _Label | None = None
+    conversation_id: _Label | None = None
+    return_logprob: bool | None = None
+
+
+_ALLOWED = {
+    *_Request.model_fields,
+    *("text", "input_ids"),  # checked once tokenized
+    # The scheduler sees none of the rest, or only as a typed flag.
+    *("stream", "background", "require_reasoning", "return_text_in_logprobs"),
+    *("return_prompt_token_ids", "log_metrics", "no_logs", "custom_labels", "received_time"),
+    "external_trace_header",
+}
+
+
+def check_before_expansion(request: Any) -> None:
+    """sglang copies a request n times before it looks at anything."""
+    for field in dataclasses.fields(request):
+        value = getattr(request, field.name)
+        is_unset = value is field.default or value is False or value in ([], {})
+        if field.name not in _ALLOWED and not is_unset:
+            raise ValueError(f"{field.name}: not supported by this server")
+    if request.rid == []:
+        raise ValueError("rid: is empty")
+    samplings = request.sampling_params
+    samplings = samplings if isinstance(samplings, list) else [samplings or {}]
+    choices = [sampling.get("n", 1) for sampling in samplings]
+    if not all(type(n) is int and 1 <= n <= MAX_CHOICES for n in choices):
+        raise ValueError(f"n: must be a whole number from 1 to {MAX_CHOICES}")
+    prompts = request.text or request.input_ids or []
+    count = (
+        len(prompts)
+        if isinstance(prompts, list) and prompts and not isinstance(prompts[0], int)
+        else 1
+    )
+    if count * max(choices, default=1) > MAX_SEQUENCES:
+        raise ValueError(f"a request may ask for {MAX_SEQUENCES} sequences, its prompts times n")
+
+
+def check_sequence(request: Any, ids: Sequence[int], vocabulary: int) -> None:
+    if not len(ids):
+        raise ValueError("the prompt is empty")
+    check_ids(ids, vocabulary)
+    fields = {name: getattr(request, name) for name in _Request.model_fields}
+    fields["sampling_params"] = {k: v for k, v in request.sampling_params.items() if v is not None}
+    try:
+        checked = _Request.model_validate(fields, context={"vocabulary": vocabulary})
+    except ValidationError as error:
+        first = error.errors()[0]
+        cause = (
+            "not supported by this server" if first["type"] == "extra_forbidden" else first["msg"]
+        )
+        raise ValueError(f"{'.'.join(map(str, first['loc'][:2]))}: {cause}") from None
+
+    sampling = checked.sampling_params
+    if any(getattr(sampling, name) for name in _GRAMMARS) and (
+        sampling.min_new_tokens or sampling.ignore_eos
+    ):
+        raise ValueError("min_tokens and ignore_eos leave a finished grammar no token to choose")
+    start = checked.logprob_start_len
+    if start is not None and start > len(ids):
+        raise ValueError(f"logprob_start_len: past the prompt's {len(ids)} tokens")
+    scored = len(ids) - start if start is not None and start >= 0 else 0
+    width = (checked.top_logprobs_num or 0) + len(checked.token_ids_logprob or ())
+    if (scored + (sampling.max_new_tokens or 0)) * width > MAX_LOGPROB_ENTRIES:
+        raise ValueError(f"the reply would hold more than {MAX_LOGPROB_ENTRIES:,} logprobs")
+
+
+def check_ids(ids: Sequence[Any], vocabulary: int) -> None:
+    if set(map(type, ids)) - {int} or min(ids, default=0) < 0 or max(ids, default=0) >= vocabulary:
+        raise ValueError(f"token ids run from 0 to {vocabulary - 1}")
