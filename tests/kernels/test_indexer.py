@@ -92,7 +92,7 @@ def test_equal_keys_go_to_the_lowest_positions(ops, device):
 def test_rows_are_scored_a_few_at_a_time(triton_ops, device, monkeypatch):
     from glm_server.kernels.triton_ops import indexer
 
-    monkeypatch.setattr(indexer, "INDEXER_SCRATCH_BYTES", 3 * 6 * 128)
+    monkeypatch.setattr(indexer, "INDEXER_SCRATCH_BYTES", 3 * 7 * 128)
     cache = index_cache(True, device)
     selection, scores = select(triton_ops, device, cache, range(100, 108), [1] * 8, 108)
     assert selection == [oracles.best(row, 16) for row in scores]

@@ -117,3 +117,19 @@ def test_matrices_that_do_not_fit_are_refused(triton_ops, device, exact_dtype):
         triton_ops.linear(x, [down])
     with pytest.raises(ValueError, match="do not fit together"):
         triton_ops.gated_mlp(x, gate, up, up)
+
+
+@pytest.mark.parametrize("tokens", [1, 9, 40])
+def test_the_tiles_that_a_gpu_gets(triton_ops, device, exact_dtype, monkeypatch, tokens):
+    """The interpreter has larger tiles of its own, for speed."""
+    from glm_server.kernels.triton_ops import tile_table
+    from glm_server.kernels.triton_ops.launch import Target
+
+    monkeypatch.setattr(tile_table, "target_of", lambda device: Target("a card", 120, 188))
+    parts, weights = feed_forward(triton_ops, device, 2, ("Q4_0", "Q4_0", "Q8_0"), 32, 640)
+    x = torch.randn(tokens, 640, dtype=exact_dtype, device=device)
+    expected = oracles.mlp(x.cpu().double(), *(stack[0] for stack in weights))
+    assert_close(triton_ops.gated_mlp(x, *parts), expected, 2 * TOLERANCE[x.dtype])
+    routes = samples.random_routes(tokens, 2, 1, device)
+    result = triton_ops.experts(x, *parts, *routes, 1.0)
+    assert_close(result, oracles.experts(x, *weights, *routes, 1.0), 2 * TOLERANCE[x.dtype])

@@ -43,7 +43,8 @@ def kernels(
         for report in reports:
             print(
                 f"{report.shared_bytes:6}  {report.registers:9}  {report.spill_bytes:6}  "
-                f"{report.tensor_core_ops:4}  {report.instructions_per_weight or '':12}  {report.name}"
+                f"{report.tensor_core_ops:4}  {report.instructions_per_weight or '':12}  "
+                f"{report.name}"
             )
     cause = f"needs more than the {limit} bytes of shared memory that {arch} has"
     remedy = "remove the tuned tiles, or report a bug"

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import torch
 
+from glm_server.kernels.graphs import capture
 from glm_server.kernels.offline.compiler import compile_ahead
 from glm_server.kernels.ops import load_ops
 from glm_server.kernels.selfcheck_cases import Case, all_cases
@@ -33,7 +34,6 @@ def run_checks(device: torch.device | str) -> Iterator[Check]:
             for case in all_cases(device):
                 case.run(load_ops("triton"), *case.make_inputs())
         compile_ahead(launches, target.capability)
-        launches.clear()
     torch.manual_seed(0)
     for case in all_cases(device):
         try:
@@ -55,9 +55,8 @@ def _check(case: Case, replay: bool) -> Check:
 
 def _replay_equals_eager(case: Case, inputs: tuple[torch.Tensor, ...]) -> bool:
     """On other inputs than it was captured with."""
-    ops, graph = load_ops("triton"), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        replayed = case.run(ops, *inputs)
+    ops = load_ops("triton")
+    graph, replayed = capture(lambda: case.run(ops, *inputs))
     for old, new in zip(inputs, case.make_inputs(), strict=True):
         old.copy_(new)
     replayed.fill_(77)

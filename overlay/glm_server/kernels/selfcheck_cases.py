@@ -98,7 +98,7 @@ def _layer_cases(
 ) -> Iterator[Case]:
     name = f"{'/'.join(types)} {str(dtype).removeprefix('torch.')}"
     shapes = list(zip(types, (256, 256, hidden), (hidden, hidden, 256), strict=True))
-    experts = 32 if device.type == "cuda" else 8
+    experts = 16 if device.type == "cuda" else 8
     routed = [_weights(kind, experts, rows, columns, device) for kind, rows, columns in shapes]
     gate, up, down = (_weights(kind, 1, rows, columns, device) for kind, rows, columns in shapes)
     for tokens in (1, 13, 60, 600) if device.type == "cuda" else (1, 13):

@@ -28,7 +28,8 @@ def bar_chart(title: str, bars: list[tuple[str, float]]) -> str:
         colour = "#2a7ab0" if ratio >= 1 else "#c8552d"
         lines += [
             f'<text x="{_LABELS - 8}" y="{y + 12}" text-anchor="end">{escape(label)}</text>',
-            f'<rect x="{left:.1f}" y="{y + 2}" width="{right - left:.1f}" height="13" fill="{colour}"/>',
+            f'<rect x="{left:.1f}" y="{y + 2}" width="{right - left:.1f}" '
+            f'height="13" fill="{colour}"/>',
             f'<text x="{right + 5:.1f}" y="{y + 12}">{ratio:.2f}x</text>',
         ]
     lines += [f'<path d="M{x(0):.1f} {_TOP}V{height - 10}" stroke="black"/>', "</svg>", ""]

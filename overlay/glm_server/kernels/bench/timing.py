@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from glm_server.kernels.graphs import capture
+
 Call = Callable[[], object]
 _MOST_COPIES = 64
 
@@ -27,13 +29,12 @@ def microseconds(calls: Sequence[Call], device: torch.device) -> float:
         calls[0]()
         return (time.perf_counter() - start) * 1e6
     calls[0]()
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(stream):
-        graph.capture_begin()
+
+    def in_turn() -> None:
         for call in calls:
             call()
-        graph.capture_end()
+
+    graph, _ = capture(in_turn)
     replays = 3 if _replay(graph, 1)[0] > 5000 else 15
     return statistics.median(_replay(graph, replays)) / len(calls)
 

@@ -17,7 +17,7 @@ from glm_server.kernels.triton_ops.top_k import top_k
 # Beyond this many tokens a batch is taken for a prompt, whose neighbours share their keys.
 _MOST_DECODED = 256
 # A score, and its share of the candidates that the rounds of top-k keep.
-_BYTES_PER_SCORE = 6
+_BYTES_PER_SCORE = 7
 
 
 def select_keys(

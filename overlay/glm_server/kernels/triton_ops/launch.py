@@ -61,7 +61,8 @@ class Launch:
             for arg in self.args
             if arg is None or isinstance(arg, torch.Tensor)
         ]
-        return f"{self.kernel.__name__.removesuffix('_kernel')} {' '.join(constants)} ({','.join(types)})"
+        kernel = self.kernel.__name__.removesuffix("_kernel")
+        return " ".join([kernel, *constants, f"({','.join(types)})"])
 
 
 _recording: ContextVar[tuple[Target, list[Launch]] | None] = ContextVar("recording", default=None)
@@ -82,9 +83,16 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
     if 0 in grid:
         return
     if active := _recording.get():
-        active[1].append(Launch(kernel, grid, args, options))
+        active[1].append(Launch(kernel, grid, tuple(map(_hollow, args)), options))
     elif not args[0].is_meta:
         kernel[grid](*args, **options)
+
+
+def _hollow(argument: Any) -> Any:
+    """A tensor's type and alignment without its memory, which a record must not keep alive."""
+    if not isinstance(argument, torch.Tensor) or argument.is_meta:
+        return argument
+    return torch.empty(16, dtype=argument.dtype, device="meta")[argument.data_ptr() % 16 > 0 :]
 
 
 def target_of(device: torch.device) -> Target:

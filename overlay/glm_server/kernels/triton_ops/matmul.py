@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 import triton
@@ -11,7 +12,7 @@ from torch.nn.functional import silu
 
 from glm_server.checkpoint.quant_types import MATMUL_SCRATCH_BYTES, PACKED_ROWS
 from glm_server.kernels.matrix import PackedMatrix
-from glm_server.kernels.triton_ops import tiles
+from glm_server.kernels.triton_ops import tile_table
 from glm_server.kernels.triton_ops.formats import Format, codebook, format_of
 from glm_server.kernels.triton_ops.launch import launch, rows_of, target_of
 from glm_server.kernels.triton_ops.matmul_kernels import (
@@ -21,7 +22,7 @@ from glm_server.kernels.triton_ops.matmul_kernels import (
     sum_routes_kernel,
 )
 from glm_server.kernels.triton_ops.routing import group_routes
-from glm_server.kernels.triton_ops.tiles import Tile
+from glm_server.kernels.triton_ops.tile import Tile
 from glm_server.kernels.triton_ops.unpack import dequantize_into
 
 
@@ -32,7 +33,7 @@ def linear(x: Tensor, parts: Sequence[PackedMatrix]) -> Tensor:
     for i in range(0, len(parts), 2):
         pair = parts[i : i + 2]
         rows = sum(part.rows for part in pair)
-        if tile := tiles.choose("dense", x, len(x), pair):
+        if tile := tile_table.for_dense("dense", len(x), pair):
             _dense(x, out[:, start:], pair, tile, gated=False)
         else:
             _through_cublas(x, out[:, start : start + rows], pair)
@@ -43,7 +44,7 @@ def linear(x: Tensor, parts: Sequence[PackedMatrix]) -> Tensor:
 def gated_mlp(x: Tensor, gate: PackedMatrix, up: PackedMatrix, down: PackedMatrix) -> Tensor:
     x = _checked(x, gate, up)
     _check_widths(gate, up, down)
-    if tile := tiles.choose("gated", x, len(x), (gate, up)):
+    if tile := tile_table.for_dense("gated", len(x), (gate, up)):
         hidden = x.new_empty(len(x), gate.rows)
         _dense(x, hidden, (gate, up), tile, gated=True)
     else:
@@ -85,9 +86,11 @@ def _some_experts(
 ) -> None:
     (tokens, choices), routes = ids.shape, ids.numel()
     hidden = x.new_empty(routes, gate.rows)
-    if tile := tiles.choose("route_up", x, tokens, (gate, up)):
+    if tile_table.takes_routes_singly(x, choices):
+        tile = tile_table.for_experts("route_up", routes, (gate, up))
         _routed(x, hidden, (gate, up), (ids.view(-1), None), None, scale, tile)
-        tile = tiles.for_down_and_sum(x, down, choices)
+        tile = tile_table.for_experts("route_down", routes, (down,))
+        tile = replace(tile, warps=triton.next_power_of_2(choices))
         launch(
             down_and_sum_kernel,
             (tokens * triton.cdiv(down.rows, 16 * tile.repeats),),
@@ -99,7 +102,8 @@ def _some_experts(
             **tile.options,
         )
         return
-    up_tile, down_tile = tiles.for_groups(x, triton.cdiv(routes, gate.stack), gate, up, down)
+    up_tile = tile_table.for_experts("group_up", routes, (gate, up))
+    down_tile = tile_table.for_experts("group_down", routes, (down,))
     groups = group_routes(ids, gate.stack, up_tile.tokens)
     outputs = x.new_empty(routes, down.rows)
     _routed(x, hidden, (gate, up), groups, None, scale, up_tile)
@@ -128,7 +132,7 @@ def _routed(
     first, second = _two(parts)
     launch(
         experts_kernel,
-        (len(groups[0]) * triton.cdiv(first.rows, tile.rows),),
+        (len(groups[0]) * triton.cdiv(first.rows, tile.rows * tile.blocks),),
         *(x, out, *_pointers(first), *_pointers(second), *groups, weights, scale, x.stride(0)),
         FORMAT=_format(first),
         UP=_format(second),

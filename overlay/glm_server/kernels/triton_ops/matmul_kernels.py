@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from glm_server.kernels.triton_ops.primitives import inline, narrow, widen
-from glm_server.kernels.triton_ops.skeleton import input_ids, multiply, thread_ids
+from glm_server.kernels.triton_ops.skeleton import add_warps, input_ids, multiply, thread_ids
 
 
 @inline
@@ -53,7 +53,7 @@ def _block(
         inputs[0], inputs[1], strip, book, FORMAT, up_strip, up_book, UP, COLUMNS, TILE
     )
     if TILE.split:
-        result = tl.sum(result, 0, keep_dims=True)
+        result = add_warps(result)
     if UP is not None:
         result = result.reshape(result.shape[0], 2, 16 * TILE.repeats, TILE.tokens)
         gates, ups = tl.split(result.permute(0, 2, 3, 1))
@@ -135,7 +135,8 @@ def experts_kernel(
 ) -> None:
     """One row of `out` a route. Without `order` each route is a batch, and `batches` its expert."""
     blocks: tl.constexpr = (ROWS + TILE.rows - 1) // TILE.rows
-    batch, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
+    programs: tl.constexpr = (blocks + TILE.blocks - 1) // TILE.blocks
+    batch, first = tl.program_id(0) // programs, tl.program_id(0) % programs * TILE.blocks
     if order is None:
         expert, start, count = tl.load(batches + batch), batch, 1
     else:
@@ -147,10 +148,12 @@ def experts_kernel(
         route, present = _routes(order, start, count, tl.arange(0, TILE.tokens)[None, :])
         outputs = out + route.to(tl.int64) * ROWS, present
         factor = None if route_weights is None else tl.load(route_weights + route) * scale
-        # fmt: off
-        _block(inputs, outputs, factor, expert, block, data, book, FORMAT,
-               up, up_book, UP, ROWS, COLUMNS, TILE)
-        # fmt: on
+        # Flattened, the next block's loads start before this one is stored.
+        for block in tl.range(TILE.blocks, flatten=TILE.stages > 1):
+            # fmt: off
+            _block(inputs, outputs, factor, expert, first + block, data, book, FORMAT,
+                   up, up_book, UP, ROWS, COLUMNS, TILE)
+            # fmt: on
 
 
 @triton.jit

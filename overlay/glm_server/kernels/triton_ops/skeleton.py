@@ -97,24 +97,18 @@ def _weights_operand(weights: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
 def input_ids(TILE: tl.constexpr, PRIVATE: tl.constexpr) -> tl.tuple:
     """The warp, token and first column of each 16-byte piece of a step's inputs, as [pieces, 1].
 
-    Without stages each thread loads its own pieces. With them this is the order in shared
-    memory: whole lines come from global memory, and reading them back meets no bank conflict.
+    Without stages each thread loads its own pieces. With them this is the order in shared memory,
+    where neighbours share a 32-byte sector: copying half-sectors would double the reads of L2.
     """
     warps: tl.constexpr = TILE.warps if PRIVATE or TILE.stages == 1 else 1
     piece = tl.arange(0, warps * TILE.tokens * 16)[:, None]
     if TILE.stages == 1:
-        warp, run = piece // 32 % warps, piece // (32 * warps) % 4
-        token = piece // (128 * warps) * 8 + piece // 4 % 8
+        warp, token = piece // 32 % warps, piece // (128 * warps) * 8 + piece // 4 % 8
+        group, run = piece % 4, piece // (32 * warps) % 4
     else:
-        warp, run = piece // (16 * TILE.tokens), piece // 8 % 4
-        token = piece // 32 * 2 % TILE.tokens + piece // 4 % 2
-    column = piece % 4 * 32 + run * 8
-    if TILE.xorder == 1:
-        token, column = (
-            piece // 16 % TILE.tokens,
-            piece // 2 % 4 * 32 + piece // 8 % 2 * 16 + piece % 2 * 8,
-        )
-    return warp, token, column
+        warp, token = piece // (16 * TILE.tokens), piece // 16 % TILE.tokens
+        group, run = piece // 2 % 4, piece // 8 % 2 * 2 + piece % 2
+    return warp, token, group * 32 + run * 8
 
 
 @inline
@@ -123,12 +117,9 @@ def _inputs_operand(pieces: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
     if TILE.stages == 1:
         pieces = pieces.reshape(TILE.tokens // 8, 4, warps, 8, 4, 2, 2, 2)
         pieces = pieces.permute(2, 1, 6, 4, 5, 7, 0, 3)
-    elif TILE.xorder == 1:
+    else:
         pieces = pieces.reshape(warps, TILE.tokens, 2, 4, 2, 2, 2, 2)
         pieces = pieces.permute(0, 2, 4, 6, 3, 5, 7, 1)
-    else:
-        pieces = pieces.reshape(warps, TILE.tokens // 2, 4, 2, 4, 2, 2, 2)
-        pieces = pieces.permute(0, 2, 6, 4, 5, 7, 1, 3)
     return pieces.reshape(warps, 128, TILE.tokens).broadcast_to(TILE.warps, 128, TILE.tokens)
 
 
@@ -171,3 +162,16 @@ def multiply(
             weights = tl.join(weights, decode(up_strip, up_book, lane, step, UP, dtype))
         total = dot(_weights_operand(weights, TILE), inputs, total)
     return total
+
+
+@inline
+def add_warps(total: tl.tensor) -> tl.tensor:
+    """The sum over the first axis. A plain tl.sum meets a bank conflict for every warp."""
+    warps: tl.constexpr = total.shape[0]
+    if warps == 1:
+        return total
+    else:
+        rows: tl.constexpr = total.shape[1]
+        tokens: tl.constexpr = total.shape[2]
+        even, odd = tl.split(total.permute(2, 1, 0).reshape(tokens, rows, warps // 2, 2))
+        return tl.sum(even + odd, 2).permute(1, 0).reshape(1, rows, tokens)

@@ -1,0 +1,105 @@
+"""What a GPU would be asked to do, recorded on meta tensors. No GPU is needed."""
+
+import json
+from functools import partial
+
+import pytest
+import torch
+
+from glm_server.checkpoint.quant_types import INDEXER_SCRATCH_BYTES, QUANT_TYPES
+from glm_server.kernels.offline.architectures import ARCHITECTURES
+
+new = partial(torch.empty, device="meta", dtype=torch.bfloat16)
+
+
+def record_a_layer(tokens, length):
+    from glm_server.kernels import triton_ops as ops
+    from glm_server.kernels.triton_ops.launch import Target, recording
+
+    matrix = partial(ops.allocate, QUANT_TYPES["Q4_K"], device="meta")
+    x, each, floats = (
+        new(tokens, 6144),
+        new(tokens, dtype=torch.int64),
+        partial(new, dtype=torch.float32),
+    )
+    cache, index = new(99, 576), new(99, 8448, dtype=torch.uint8)
+    table, cos_sin = new(9, (1 << 20) + 4, dtype=torch.int32), floats(1 << 20, 64)
+    with recording(Target("RTX PRO 6000", 120, 188)) as launches:
+        ops.embed(each, matrix(1, 19360, 6144), x.dtype)
+        ops.linear(x, [matrix(1, 2048, 6144), matrix(1, 576, 6144)])
+        ops.store_latent(cache, each, x[:, :512], x[:, 512:576])
+        ops.store_index_keys(index, each, x[:, :128], floats(128), floats(128), cos_sin, each)
+        queries = new(tokens, 32, 128), floats(tokens, 32)
+        selection = ops.select_keys(*queries, cos_sin, each, index, table, each, length, 2048)
+        slots = ops.locate(selection, table, each)
+        ops.sparse_attention(
+            new(8, tokens, 512).transpose(0, 1), new(tokens, 8, 64), cache, slots, 1.0
+        )
+        for stack in 1, 256:
+            up, down = matrix(stack, 256, 6144), matrix(stack, 6144, 256)
+            if stack == 1:
+                ops.gated_mlp(x, up, up, down)
+            else:
+                ops.experts(
+                    x, up, up, down, new(tokens, 8, dtype=torch.int32), floats(tokens, 8), 2.5
+                )
+    return launches
+
+
+def test_large_batches_stay_within_the_grid_limits(triton_ops):
+    for launch in record_a_layer(100_000, 1 << 17):
+        assert launch.grid[0] < 2**31
+        assert all(size <= 65535 for size in launch.grid[1:]), launch.name
+
+
+@pytest.mark.parametrize(("tokens", "length"), [(8192, 1 << 20), (256, 1 << 20), (8192, 20_000)])
+def test_choosing_keys_stays_within_its_scratch(triton_ops, tokens, length):
+    for launch in record_a_layer(tokens, length):
+        if launch.name.startswith("top_k") and launch.args[1] is None:
+            scores, kept = launch.args[0].untyped_storage().nbytes(), launch.args[3].nbytes
+            assert scores + 3 * kept <= INDEXER_SCRATCH_BYTES  # values and origins of two rounds
+
+
+def test_launches_for_one_token(triton_ops):
+    names = [launch.name.split()[0] for launch in record_a_layer(1, 8192)]
+    assert names == [
+        *("embed", "dense", "store_latent", "store_index_keys", "index_scores", "top_k", "locate"),
+        *("sparse_attention", "merge_splits", "dense", "dense", "experts", "down_and_sum"),
+    ]
+
+
+_COUNT_VARIANTS = """
+from glm_server.kernels.offline.compiler import variants_of
+from tests.kernels.test_launches import record_a_layer
+def count(cases):
+    return len(variants_of([each for case in cases for each in record_a_layer(*case)], 120))
+warm = [(1 << power, 1 << 15) for power in range(15)]
+odd = [(3, 3), (17, 999), (100, 70001), (257, 257), (777, 1 << 20), (5001, 16385), (8191, 8191)]
+print(count(warm), count(warm + odd))
+"""
+
+
+def test_no_prompt_length_compiles_anything_that_powers_of_two_did_not(python):
+    warm, with_odd_lengths = python("-c", _COUNT_VARIANTS).split()
+    assert warm == with_odd_lengths
+
+
+_COMPILE = """
+import dataclasses, json, sys
+from glm_server.kernels.offline.architectures import ARCHITECTURES
+from glm_server.kernels.offline.catalogue import compile_all
+print(json.dumps([dataclasses.asdict(each) for each in compile_all(ARCHITECTURES[sys.argv[1]])]))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["sm_120", "sm_90", "sm_86"])
+def test_every_kernel_fits_its_card(python, arch):
+    reports = json.loads(python("-c", _COMPILE, arch))
+    for report in reports:
+        assert report["shared_bytes"] <= ARCHITECTURES[arch].shared_bytes, report
+        assert report["spill_bytes"] == 0, report
+        if report["name"].startswith(("dense", "experts", "down_and", "sparse", "index_scores")):
+            assert report["tensor_core_ops"] and report["wide_loads"], report
+    names = {word for report in reports for word in report["name"].split()}
+    assert names >= set(QUANT_TYPES) - {"TQ1_0"}
