@@ -47,14 +47,14 @@ def all_cases(device: torch.device) -> Iterator[Case]:
 
 def _weights(
     name: str, stack: int, rows: int, columns: int, device: torch.device
-) -> Callable[[Ops], PackedMatrix]:
+) -> Callable[..., PackedMatrix]:
     quant = QUANT_TYPES[name]
     blocks = samples.random_blocks(quant, stack, rows, columns, device)
     return functools.cache(lambda ops: samples.loaded(ops, quant, blocks))
 
 
 def _experts_case(
-    name: str, parts: list[Callable[[Ops], PackedMatrix]], x: Tensor, experts: int, choices: int
+    name: str, parts: list[Callable[..., PackedMatrix]], x: Tensor, experts: int, choices: int
 ) -> Case:
     def make_inputs() -> tuple[Tensor, ...]:
         ids, weights = samples.random_routes(len(x), experts, choices, x.device)

@@ -26,7 +26,7 @@ class Peers:
 
 def find_peers(gguf_library: Path | None, sparse_mla_file: Path | None) -> Peers:
     """`gguf_library` is vllm-gguf-plugin's build of the same kernels, which loads in any torch."""
-    gguf = None
+    gguf: Any = None
     if gguf_library:
         torch.ops.load_library(str(gguf_library))
         gguf = torch.ops._C_gguf

@@ -160,7 +160,8 @@ class Bench:
         def others(query: Tensor, choices: list[Tensor]) -> dict[str, list[Call]]:
             if not self.peers.sparse_mla or dtype == torch.uint8:
                 return {}
-            theirs = partial(self.peers.sparse_mla, query, cache)
+            lengths = choices[0].new_full((len(query),), topk)
+            theirs = partial(self.peers.sparse_mla, query, cache, topk_length=lengths)
             return {"sglang": [partial(theirs, slots, 1 / 16) for slots in choices]}
 
         for tokens in sizes:

@@ -63,7 +63,7 @@ def decode(
 ) -> tl.tensor:
     """Each thread's [2 rows, 32] weights in a step of 128 columns. `strip` starts its 16 rows."""
     tile = strip + (step >> 1) * FORMAT.tile_words
-    fields = ()
+    fields = ()  # type: tl.tuple
     for i in tl.static_range(len(FORMAT.widths)):
         start = tile + _words_before(FORMAT.widths, i)
         fields = fields + (_field(start, lane, step & 1, FORMAT.widths[i]),)  # noqa: RUF005

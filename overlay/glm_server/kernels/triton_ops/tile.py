@@ -20,7 +20,7 @@ class Tile:
     stages: int = 1  # 1 loads straight into registers; more copy ahead into shared memory
     unroll: int = 1
     blocks: int = 1  # of rows that an expert's program works through
-    registers: int | None = 255  # given no limit, the assembler spills to reach one of its own
+    registers: int = 255  # given no limit, the assembler spills to reach one of its own
 
     @property
     def rows(self) -> int:
@@ -32,7 +32,7 @@ class Tile:
             "TILE": self,
             "num_warps": self.warps,
             "num_stages": self.stages,
-            "maxnreg": self.registers,
+            "maxnreg": min(self.registers, 2048 // self.warps),
         }
 
     def staged_bytes(self, formats: Sequence[Format]) -> int:

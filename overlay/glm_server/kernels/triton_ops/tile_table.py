@@ -20,20 +20,55 @@ from glm_server.kernels.triton_ops.tile import Tile
 from glm_server.kernels.triton_ops.tuned_tiles import Work
 
 _MOST_STAGED_BYTES = 80 << 10  # leaves room to turn a result around
+_ANY = 1 << 62
+
+# Each work's tiles, by the most tokens that they serve. Experts count routes (if grouped, for
+# each 256 experts), and a group's two matmuls must agree on their tokens.
+_GPU = {
+    "few rows": {8: Tile(8, 8, split=True, unroll=2), 64: Tile(16, 8, split=True)},
+    "many rows": {
+        8: Tile(8, 8, split=True, unroll=2),
+        16: Tile(16, 4, stages=4),
+        64: Tile(32, 4, stages=4),
+    },
+    "vocabulary": {
+        8: Tile(8, 4, split=True, repeats=2),
+        16: Tile(16, 4, stages=4),
+        64: Tile(32, 4, stages=4),
+    },
+    "few columns": {8: Tile(8, 4, unroll=2), 16: Tile(16, 4, unroll=2), 64: Tile(32, 4, unroll=2)},
+    "route_up": {_ANY: Tile(8, 8, split=True)},
+    "route_down": {_ANY: Tile(8, 8, unroll=2)},
+    "group_up": {
+        1024: Tile(8, 4, stages=4),
+        2048: Tile(16, 4, repeats=2, stages=3),
+        _ANY: Tile(32, 4, repeats=2, stages=3),
+    },
+    "group_down": {
+        1024: Tile(8, 4, repeats=2, unroll=2),
+        2048: Tile(16, 4, repeats=2, stages=3, blocks=8),
+        _ANY: Tile(32, 4, repeats=2, stages=3, blocks=8),
+    },
+}
+# The interpreter's time follows the number of programs, not their size.
+_INTERPRETED_DENSE = {8: Tile(8, 2, split=True, repeats=16), 256: Tile(128, 16, stages=2)}
+_INTERPRETED_EXPERTS = {
+    "route_up": Tile(8, 2, split=True, repeats=16),
+    "route_down": Tile(8, 2, repeats=16),
+    "group_up": Tile(128, 8, repeats=2, stages=2),
+    "group_down": Tile(128, 8, repeats=2, stages=2),
+}
 
 
 def for_dense(kind: str, tokens: int, parts: Sequence[PackedMatrix]) -> Tile | None:
     """`kind` is "dense" or "gated". None stands for decoding the matrix and calling cuBLAS."""
     target, size = target_of(parts[0].data.device), triton.next_power_of_2(max(tokens, 1))
+    tiles = _INTERPRETED_DENSE if target.interpreted else _GPU[_shape_of(kind, parts)]
+    tile = next((tile for most, tile in tiles.items() if size <= most), None)
     if target.interpreted:
-        tile = (
-            Tile(8, 2, True, 16) if size <= 8 else Tile(128, 16, stages=2) if size <= 256 else None
-        )
-    else:
-        tile = _dense(kind, size, parts)
-    return tuned_tiles.instead_of(
-        tile and fitted(tile, kind, parts), target, Work(kind, size, parts)
-    )
+        return tile
+    usual = tile and fitted(tile, kind, parts)
+    return tuned_tiles.instead_of(usual, target, Work(kind, size, parts))
 
 
 def takes_routes_singly(x: Tensor, choices: int) -> bool:
@@ -45,38 +80,17 @@ def for_experts(kind: str, routes: int, parts: Sequence[PackedMatrix]) -> Tile:
     """`kind` is "route_up" or "route_down" for single routes, else "group_up" or "group_down"."""
     target, size = target_of(parts[0].data.device), triton.next_power_of_2(routes)
     if target.interpreted:
-        singly = Tile(8, 2, kind == "route_up", 16)
-        return singly if kind.startswith("route") else Tile(128, 8, repeats=2, stages=2)
-    tile = fitted(_experts(kind, size, size // parts[0].stack), kind, parts)
-    return tuned_tiles.instead_of(tile, target, Work(kind, size, parts)) or tile
+        return _INTERPRETED_EXPERTS[kind]
+    load = size if kind.startswith("route") else size * 256 // parts[0].stack
+    usual = fitted(next(tile for most, tile in _GPU[kind].items() if load <= most), kind, parts)
+    return tuned_tiles.instead_of(usual, target, Work(kind, size, parts)) or usual
 
 
-def _dense(kind: str, tokens: int, parts: Sequence[PackedMatrix]) -> Tile | None:
-    rows, steps = sum(part.rows for part in parts), triton.cdiv(parts[0].columns, STEP)
-    if tokens > 64:
-        return None
-    if steps <= 4:
-        return Tile(min(32, max(8, tokens)), 4, unroll=2)
-    if tokens <= 8:
-        return (
-            Tile(8, 4, split=True, repeats=2) if rows > 16384 else Tile(8, 8, split=True, unroll=2)
-        )
-    return Tile(min(32, tokens), 4, stages=4) if rows > 4096 else Tile(16, 8, split=True)
-
-
-def _experts(kind: str, routes: int, routes_per_expert: int) -> Tile:
-    if kind == "route_up":
-        return Tile(8, 8, split=True)
-    if kind == "route_down":
-        return Tile(8, 8, unroll=2)
-    tokens = 8 if routes_per_expert <= 4 else 16 if routes_per_expert <= 8 else 32
-    if kind == "group_up":
-        return Tile(8, 4, stages=4) if tokens == 8 else Tile(tokens, 4, repeats=2, stages=3)
-    return (
-        Tile(8, 4, repeats=2, unroll=2)
-        if tokens == 8
-        else Tile(tokens, 4, repeats=2, stages=3, blocks=8)
-    )
+def _shape_of(kind: str, parts: Sequence[PackedMatrix]) -> str:
+    rows = parts[0].rows if kind == "gated" else sum(part.rows for part in parts)
+    if parts[0].columns <= 4 * STEP:
+        return "few columns"
+    return "few rows" if rows <= 4096 else "many rows" if rows <= 16384 else "vocabulary"
 
 
 def fitted(tile: Tile, kind: str, parts: Sequence[PackedMatrix]) -> Tile:
@@ -85,12 +99,10 @@ def fitted(tile: Tile, kind: str, parts: Sequence[PackedMatrix]) -> Tile:
     if kind == "dense":  # its parts run one after the other
         formats = [max(formats, key=lambda each: each.tile_words)]
     if any(part.quant.is_float for part in parts):
-        tile = replace(tile, repeats=1, unroll=1)
+        tile = replace(tile, repeats=1, unroll=1, registers=255)
     while tile.staged_bytes(formats) > _MOST_STAGED_BYTES:
-        fewer_rows = tile.repeats > 1 and tile.stages <= 3
-        tile = (
-            replace(tile, repeats=tile.repeats // 2)
-            if fewer_rows
-            else replace(tile, stages=tile.stages - 1)
-        )
+        if tile.repeats > 1 and tile.stages <= 3:
+            tile = replace(tile, repeats=tile.repeats // 2)
+        else:
+            tile = replace(tile, stages=tile.stages - 1)
     return tile
