@@ -26,6 +26,14 @@ setup:
 serve *arguments: setup
     @exec glm-server serve "$@"
 
+# Show the service's status, through the inventory
+status *arguments:
+    @ansible-playbook playbooks/show.yml "$@"
+
+# Show the last lines of the service's log, through the inventory
+logs lines="200" *arguments:
+    @ansible-playbook playbooks/show.yml -e lines="$1" "${@:2}"
+
 # Run the tests; they need no GPU
 test: setup
     pytest tests/kernels
@@ -36,12 +44,18 @@ test-slow: setup
     pytest -m slow tests/kernels
     pytest -m slow --ignore tests/kernels
 
+# Run the playbook against a rig of nested containers (as root)
+test-provision *arguments: setup
+    python -m tests.provision.images
+    unshare --net pytest -m provision tests/provision "$@"
+
 # Check style, types and the direction of imports
 lint: setup
     ruff check
     ruff format --check
     mypy
     lint-imports
+    ansible-lint site.yml playbooks inventory
 
 # Resolve pyproject.toml into the hashed locks
 lock:

@@ -9,14 +9,10 @@ import asyncio
 import json
 import random
 import re
-import socket
-import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,9 +20,14 @@ from typing import Any
 import httpx
 import psutil
 
-STREAMS, PROMPTS, NEW_TOKENS = 64, 16, 100
+from glm_server.checkpoint.model import open_model
+from glm_server.demo import DEMO_MODEL
+from glm_server.host.trial import trial_server
+
+STREAMS, PROMPTS, NEW_TOKENS = 64, 8, 200
 # A quarter of what the streams need at their longest, admitted with no margin.
 _CRAMPED = ["--max-total-tokens=4096", "--schedule-conservativeness=0.01", "--context=1k"]
+_NEVER_STOP = dict.fromkeys(open_model(DEMO_MODEL).vocabulary.stop_ids(), -100)
 _BAD_FIELDS = [{"input_ids": [999_999]}, {"sampling_params": {"top_k": 10**12}}, {"text": 5}]
 
 
@@ -46,28 +47,9 @@ class Result:
         )
 
 
-@contextmanager
-def _demo_server(log: Path) -> Iterator[tuple[str, psutil.Popen]]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "glm_server", "serve", "--device=cpu", "--dtype=float32"]
-    with log.open("w") as output:
-        server = psutil.Popen(
-            [*command, f"--port={port}", *_CRAMPED], stdout=output, stderr=subprocess.STDOUT
-        )
-    try:
-        while "curl" not in log.read_text():
-            if server.poll() is not None:
-                sys.exit(log.read_text())
-            time.sleep(0.5)
-        yield f"http://127.0.0.1:{port}", server
-    finally:
-        server.terminate()
-        server.wait()
-
-
 async def _stream(client: httpx.AsyncClient, ids: list[int], leave_after: int | None = None) -> Any:
-    sampling = {"temperature": 0, "max_new_tokens": NEW_TOKENS, "ignore_eos": True}
+    # With ignore_eos, sglang would reserve each reply's whole length, and never need to retract.
+    sampling = {"temperature": 0, "max_new_tokens": NEW_TOKENS, "logit_bias": _NEVER_STOP}
     body = {"input_ids": ids, "sampling_params": sampling, "stream": True}
     tokens = None
     async with client.stream("POST", "/generate", json=body) as reply:
@@ -79,11 +61,11 @@ async def _stream(client: httpx.AsyncClient, ids: list[int], leave_after: int | 
     return tokens
 
 
-async def _run(url: str, server: psutil.Popen, rounds: int) -> Result:
+async def _run(url: str, server: psutil.Process, rounds: int) -> Result:
     rng = random.Random(0)
     shared = rng.choices(range(500), k=70)
     prompts = [
-        shared[: rng.choice([0, 70])] + rng.choices(range(500), k=rng.randint(40, 90))
+        shared[: rng.choice([0, 70])] + rng.choices(range(500), k=rng.randint(10, 50))
         for _ in range(PROMPTS)
     ]
     processes = [server, *server.children(recursive=True)]
@@ -126,15 +108,14 @@ async def _run(url: str, server: psutil.Popen, rounds: int) -> Result:
 
 
 def measure(rounds: int) -> Result:
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        _demo_server(Path(folder) / "log") as (url, server),
-    ):
-        return asyncio.run(_run(url, server, rounds))
+    with tempfile.TemporaryDirectory() as folder:
+        flags = ["--device=cpu", "--dtype=float32", *_CRAMPED]
+        with trial_server(flags, Path(folder) / "log") as (client, server):
+            return asyncio.run(_run(client.url, server, rounds))
 
 
 def main() -> None:
-    result = measure(int(sys.argv[1]) if sys.argv[1:] else 5)
+    result = measure(int(sys.argv[1]) if sys.argv[1:] else 3)
     print(f"outcomes       {dict(result.outcomes)}")
     print(f"retractions    {result.retractions}")
     print(f"throughput     {result.tokens_per_second:.0f} tokens/s in finished streams")

@@ -21,6 +21,7 @@ def cpu_environment(ranks: int, kernels: str) -> dict[str, str]:
     environment = {
         "TORCHDYNAMO_DISABLE": "1",
         "SGLANG_CPU_OMP_THREADS_BIND": "|".join([cores] * ranks),
+        "OMP_WAIT_POLICY": "PASSIVE",  # ranks share cores, and a spinning thread starves the rest
         "SGLANG_ROPE_CACHE_FP32": "1",
     }
     return environment | ({"TRITON_INTERPRET": "1"} if kernels == "triton" else {})

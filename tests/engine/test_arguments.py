@@ -4,6 +4,7 @@ import os
 from unittest import mock
 
 import pytest
+import torch
 
 
 @pytest.fixture
@@ -26,6 +27,48 @@ def test_a_gguf_gets_our_backend_and_no_prefill_graphs(resolve):
     assert args.cuda_graph_config.prefill.backend == "disabled"
 
 
+@pytest.fixture
+def on_card(monkeypatch):
+    """Stands in for what argument resolution asks of a GPU."""
+
+    def install(capability):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: capability)
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda *_: "NVIDIA RTX")
+        monkeypatch.setattr(
+            "sglang.srt.arg_groups.memory_hook.get_device_memory_capacity", lambda _: 97_887
+        )
+        return "--device", "cuda"
+
+    return install
+
+
+@pytest.mark.parametrize("capability", [(12, 0), (10, 0), (9, 0), (8, 6)])
+@pytest.mark.parametrize("cache", ["auto", "bfloat16", "fp8_e4m3"])
+def test_no_card_changes_the_backend_or_the_cache_layout(resolve, on_card, capability, cache):
+    args = resolve(*on_card(capability), "--kv-cache-dtype", cache, "--tp", "2")
+    expected = {
+        "attention_backend": "sm120_sparse_mla",
+        "kv_cache_dtype": cache,
+        "page_size": 64,
+        "dsa_prefill_backend": None,  # these two would choose the fp8 row's layout
+        "dsa_decode_backend": None,
+        "flashinfer_allreduce_fusion_backend": None,
+        "moe_runner_backend": "auto",
+    }
+    assert {name: getattr(args, name) for name in expected} == expected
+    graphs = args.cuda_graph_config
+    assert (graphs.decode.backend, graphs.prefill.backend) == ("full", "disabled")
+
+
+def test_an_old_card_and_float32_are_refused_on_a_gpu(resolve, on_card, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        resolve(*on_card((7, 5)), "--dtype", "float32")
+    reasons = capsys.readouterr().err
+    assert "SM75" in reasons
+    assert "--dtype float32" in reasons
+
+
 def test_every_reason_is_listed_at_once(resolve, capsys):
     with pytest.raises(SystemExit, match="2"):
         resolve(
@@ -43,6 +86,7 @@ def test_every_reason_is_listed_at_once(resolve, capsys):
         (["--tp", "4"], "use --tp 1, 2"),
         (["--tp", "2", "--ep-size", "2"], "--ep-size 2"),
         (["--attention-backend", "torch_native"], "attends densely"),
+        (["--attention-backend", "dsa"], "fuses wk and weights_proj"),
     ],
 )
 def test_refused(resolve, capsys, flags, phrase):

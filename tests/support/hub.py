@@ -104,9 +104,9 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 @contextlib.contextmanager
-def running_hub():
-    hub, servers = Hub(), [ThreadingHTTPServer(("127.0.0.1", 0), _Handler) for _ in range(2)]
-    hub.url, hub.cdn_url = (f"http://127.0.0.1:{server.server_port}" for server in servers)
+def running_hub(address="127.0.0.1"):
+    hub, servers = Hub(), [ThreadingHTTPServer((address, 0), _Handler) for _ in range(2)]
+    hub.url, hub.cdn_url = (f"http://{address}:{server.server_port}" for server in servers)
     for server in servers:
         server.hub = hub
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()

@@ -1,5 +1,6 @@
 """An sglang plugin for test servers: a tripwire, a memory count, and deliberate faults."""
 
+import importlib
 import json
 import os
 from pathlib import Path
@@ -13,7 +14,7 @@ def install():
     gguf.GGUFReader = lambda *_, **__: os.abort()  # it takes a minute on a real header
     _record_memory()
     for name in os.environ["PROBES"].split():
-        globals()[name]()
+        (globals().get(name) or getattr(importlib.import_module("tests.support.rehearsal"), name))()
 
 
 def _before(owner, name, change):
@@ -21,7 +22,7 @@ def _before(owner, name, change):
     setattr(owner, name, lambda *arguments: original(*change(*arguments)))
 
 
-def _bytes_under(*roots):
+def bytes_under(*roots):
     """Of every tensor that can be reached from these objects, each storage once."""
     storages, seen, queue = {}, set(), list(roots)
     while queue:
@@ -29,7 +30,7 @@ def _bytes_under(*roots):
             continue
         seen.add(id(item))
         if isinstance(item, torch.Tensor):
-            storages[item.untyped_storage().data_ptr()] = item.untyped_storage().nbytes()
+            storages[item.untyped_storage()._cdata] = item.untyped_storage().nbytes()
         elif isinstance(item, list | tuple | dict):
             queue += item.values() if isinstance(item, dict) else item
         elif type(item).__name__ in ("PackedMatrix", "IndexKeyCache", "_UnscaledKeys") or (
@@ -45,8 +46,8 @@ def _record_memory():
     def record(backend, runner, *rest):
         pool = runner.token_to_kv_pool
         held = {
-            "weights": _bytes_under(runner.model),
-            "cache": _bytes_under(vars(pool)),
+            "weights": bytes_under(runner.model),
+            "cache": bytes_under(vars(pool)),
             "tokens": pool.size,
         }
         Path(os.environ["PROBE_FOLDER"], f"held-{os.getpid()}-{id(runner)}.json").write_text(

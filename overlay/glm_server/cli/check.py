@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Annotated
 
 import typer
@@ -19,8 +20,10 @@ def check(
     retrieval_tokens: Annotated[
         int, typer.Option(min=1024, help="The length of the text to find a fact in.")
     ] = 32768,
+    quick: Annotated[bool, typer.Option("--quick", help="Only the known answer.")] = False,
     as_json: options.AsJson = False,
 ) -> None:
     """Ask a running server for a known answer, a tool call, and a fact from far back."""
     client = Client.at(url, find_key(api_key_file, KEY_VARIABLE, "api-key"))
-    raise typer.Exit(report(check_server(client, retrieval_tokens), as_json))
+    findings = check_server(client, retrieval_tokens)
+    raise typer.Exit(report(itertools.islice(findings, 1 if quick else None), as_json))

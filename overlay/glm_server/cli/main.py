@@ -14,6 +14,7 @@ from glm_server.cli.kernels import kernels
 from glm_server.cli.patch import patch
 from glm_server.cli.plan import plan
 from glm_server.cli.pull import pull
+from glm_server.cli.selftest import selftest
 from glm_server.cli.serve import serve
 from glm_server.errors import exit_on_refusal
 
@@ -25,7 +26,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 app.command(context_settings={"ignore_unknown_options": True})(serve)
-for command in (inspect, plan, pull, doctor, check, kernels):
+for command in (inspect, plan, pull, doctor, selftest, check, kernels):
     app.command()(command)
 app.add_typer(patch, name="patch")
 

@@ -69,9 +69,8 @@ def choose_defaults(server_args: Any, stock: Step) -> None:
         backend = ATTENTION_BACKEND
     if is_gguf or backend == ATTENTION_BACKEND:
         require_patches()
-    if is_gguf and backend != ATTENTION_BACKEND and (on_cpu or backend != "dsa"):
-        cause = "needs a GPU" if backend == "dsa" else "attends densely, which is wrong for GLM-5"
-        raise Refusal(f"--attention-backend {backend}", cause, "leave it out")
+    if is_gguf and backend != ATTENTION_BACKEND:
+        raise _other_backend(backend)
     if backend != ATTENTION_BACKEND:
         return
     declare_resolution(
@@ -79,11 +78,26 @@ def choose_defaults(server_args: Any, stock: Step) -> None:
         "glm_server",
         attention_backend=backend,
         disable_prefill_cuda_graph=True,
-        disable_decode_cuda_graph=True,
+        # The torch reference reads values back to the host, which a graph cannot do.
+        disable_decode_cuda_graph=args.disable_decode_cuda_graph
+        or on_cpu
+        or kernels_kind() == "torch",
     )
     if on_cpu:
         for name, value in cpu_environment(args.tp_size * args.pp_size, kernels_kind()).items():
             os.environ.setdefault(name, value)
+
+
+def _other_backend(backend: str) -> Refusal:
+    subject = f"--attention-backend {backend}"
+    if backend not in ("dsa", "nsa"):
+        return Refusal(subject, "attends densely, which is wrong for GLM-5", "leave it out")
+    cause = (
+        "cannot load a GGUF: its indexer fuses wk and weights_proj into one dense bf16 weight, "
+        "and that rounding changes which keys are chosen"
+    )
+    remedy = "to rule out our kernels, use --kernels torch; dsa serves safetensors checkpoints"
+    return Refusal(subject, cause, remedy)
 
 
 def _is_glm(server_args: Any) -> bool:
@@ -113,10 +127,14 @@ def _unmet(args: Any, needs: dict[str, Any], who: str) -> Iterator[Refusal]:
 
 def _backend_reasons(args: Any, model_config: Any) -> Iterator[Refusal]:
     yield from _unmet(args, _BACKEND_NEEDS, ATTENTION_BACKEND)
-    for phase in ("prefill", "decode"):
-        if getattr(args.cuda_graph_config, phase).backend != Backend.DISABLED:
-            cause = f"{ATTENTION_BACKEND} would replay stale metadata in them"
-            yield Refusal(f"{phase} CUDA graphs", cause, f"leave --cuda-graph-backend-{phase} out")
+    graphs = args.cuda_graph_config
+    if graphs.prefill.backend != Backend.DISABLED:
+        cause = f"{ATTENTION_BACKEND} would replay stale metadata in them"
+        yield Refusal("prefill CUDA graphs", cause, "leave --cuda-graph-backend-prefill out")
+    can_capture = args.device == "cuda" and kernels_kind() == "triton"
+    if graphs.decode.backend not in (Backend.DISABLED, Backend.FULL if can_capture else None):
+        cause = "only whole graphs of the Triton kernels on a GPU are supported"
+        yield Refusal("decode CUDA graphs", cause, "leave --cuda-graph-backend-decode out")
     own_type = ("bf16", "bfloat16") if model_config.dtype == torch.bfloat16 else ()
     if args.kv_cache_dtype not in ("auto", "fp8_e4m3", *own_type):
         cause = "not a cache type that the kernels read at this --dtype"

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend, SharedReadEnds
+from sglang.srt.runtime_context import get_spec
 from torch import Tensor, nn
 
 from glm_server.checkpoint.config import KV_LORA_RANK, ROPE_DIM
@@ -29,6 +30,8 @@ class SparseMlaBackend(AttentionBackend):
         self.token_to_kv_pool = runner.token_to_kv_pool
         self.req_to_token_pool = runner.req_to_token_pool
         self.kv_cache_dtype = runner.kv_cache_dtype
+        self.max_context_len = self.req_to_token_pool.req_to_token.shape[1]
+        self._drafts = get_spec().speculative_num_draft_tokens or 0
         self._is_fp8 = runner.kv_cache_dtype == torch.float8_e4m3fn
         report_progress("Warming up")
         width = self.token_to_kv_pool.kv_cache_dim
@@ -43,13 +46,37 @@ class SparseMlaBackend(AttentionBackend):
         return SharedReadEnds.UNKNOWN
 
     def init_forward_metadata(self, forward_batch: Any) -> None:
-        if forward_batch.forward_mode.is_idle():
-            return
-        requests = forward_batch.req_pool_indices
-        if not forward_batch.forward_mode.is_decode():
-            tokens = len(forward_batch.positions)
-            requests = requests.repeat_interleave(forward_batch.extend_seq_lens, output_size=tokens)
-        self._step = _Step(requests, int(forward_batch.seq_lens_cpu.max()))
+        lengths = forward_batch.seq_lens_cpu
+        if lengths is None or not len(lengths):
+            self._begin_step(forward_batch, self.max_context_len)
+        else:
+            # Draft tokens lie past the stated lengths.
+            self._begin_step(
+                forward_batch, min(int(lengths.max()) + self._drafts, self.max_context_len)
+            )
+
+    def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
+        """None is needed: a graph derives all its metadata from the runner's own static buffers."""
+
+    def get_cuda_graph_seq_len_fill_value(self) -> int:
+        return 1
+
+    def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
+        if in_capture:
+            report_progress(f"Capturing CUDA graphs: batch size {forward_batch.batch_size}")
+
+    def init_forward_metadata_in_graph(self, forward_batch: Any) -> None:
+        # Only a bound: the kernels read each request's real length on the device.
+        self._begin_step(forward_batch, self.max_context_len)
+
+    def _begin_step(self, batch: Any, max_length: int) -> None:
+        mode, requests = batch.forward_mode, batch.req_pool_indices
+        if mode.is_target_verify() or mode.is_draft_extend_v2():
+            requests = requests.repeat_interleave(len(batch.positions) // len(requests))
+        elif not mode.is_decode_or_idle():
+            tokens = len(batch.positions)
+            requests = requests.repeat_interleave(batch.extend_seq_lens, output_size=tokens)
+        self._step = _Step(requests, max_length)
 
     def store_index_keys(
         self,

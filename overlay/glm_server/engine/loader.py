@@ -32,7 +32,7 @@ def load_model(
     if gguf is None:
         return stock(loader, model_config=model_config, device_config=device_config)
     # Imports the model's module, which only the schedulers need.
-    from glm_server.engine.quantization import PackedConfig, PackedLinear
+    from glm_server.engine.quantization import PackedConfig, PackedLinear, fuse_feed_forwards
 
     device = torch.device(device_config.device)
     with set_default_torch_dtype(model_config.dtype), device:
@@ -47,6 +47,7 @@ def load_model(
             embedding, columns, [rows], columns, rows, model_config.dtype
         )
     _fill(model, gguf, device, model_config.dtype)
+    fuse_feed_forwards(model)
     return model.eval()
 
 

@@ -5,6 +5,7 @@ They create no weights: types differ from tensor to tensor, so the loader sets `
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from sglang.srt.models import deepseek_v2
 from torch import Tensor
 
 from glm_server.engine.device_ops import ops
+from glm_server.kernels.ops import PackedMatrix
 from glm_server.settings import OLDEST_CAPABILITY
 
 
@@ -46,6 +48,19 @@ class PackedLinear(LinearMethodBase):
 
     def embedding(self, layer: Any, ids: Tensor) -> Tensor:
         return ops().embed(ids, layer.matrices[0], layer.activation_dtype)
+
+
+def fuse_feed_forwards(model: torch.nn.Module) -> None:
+    """Runs gate, up, SiLU and down of each dense layer and shared expert as one op."""
+    for module in model.modules():
+        # sglang sums across ranks after the block, or else inside its down projection.
+        if isinstance(module, deepseek_v2.DeepseekV2MLP) and not module.down_proj.reduce_results:
+            matrices = (*module.gate_up_proj.matrices, *module.down_proj.matrices)
+            module.forward = functools.partial(_feed_forward, matrices)
+
+
+def _feed_forward(matrices: tuple[PackedMatrix, ...], x: Tensor, *_: Any, **__: Any) -> Tensor:
+    return ops().gated_mlp(x, *matrices)
 
 
 class PackedExperts(FusedMoEMethodBase):

@@ -20,11 +20,7 @@ _SELFTEST = "run `glm-server selftest`"
 def check_server(client: Client, haystack_tokens: int) -> Iterator[Finding]:
     context = _context_of(client)
     yield known_answer(client)
-    yield _attempt(
-        "tool call",
-        "check the chat template; --chat-template overrides it",
-        lambda: _tool_call(client),
-    )
+    yield tool_call(client)
     tokens = min(haystack_tokens, (context - _ANSWER_TOKENS) * 9 // 10)
     remedy = (
         f"check the index sharing in `glm-server inspect`, and {_SELFTEST}; the demo fails this"
@@ -38,6 +34,11 @@ def known_answer(client: Client) -> Finding:
         return demo.PRODUCT in answer, f"{demo.ARITHMETIC} {_brief(answer)}"
 
     return _attempt("known answer", f"pull the model again, and {_SELFTEST}", ask)
+
+
+def tool_call(client: Client) -> Finding:
+    remedy = "check the chat template; --chat-template overrides it"
+    return _attempt("tool call", remedy, lambda: _ask_for_weather(client))
 
 
 def _context_of(client: Client) -> int:
@@ -69,7 +70,7 @@ def _brief(answer: object) -> str:
     return json.dumps(" ".join(str(answer).split())[:100])
 
 
-def _tool_call(client: Client) -> tuple[bool, str]:
+def _ask_for_weather(client: Client) -> tuple[bool, str]:
     tools = [{"type": "function", "function": demo.WEATHER_TOOL}]
     message = _ask(client, demo.WEATHER, tools=tools)["choices"][0]["message"]
     if not message.get("tool_calls"):

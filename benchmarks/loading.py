@@ -1,0 +1,102 @@
+"""Times the loader against a plain read of the same file: python -m benchmarks.loading [FOLDER]
+
+It writes the first layers of GLM-5.2 with random bytes, and drops them from the page cache before
+each run. It needs no sglang; where there is one, its GGUF iterator is timed too.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from benchmarks.hollow import write_hollow
+from glm_server.checkpoint.model import open_model
+from glm_server.engine.matrices import read_matrices
+from glm_server.kernels.ops import load_ops
+from glm_server.planning.placement import Placement, place
+
+LAYERS, RUNS = range(3, 5), 3
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def _anonymous_bytes() -> int:
+    status = Path("/proc/self/status").read_text()
+    return sum(int(size) << 10 for size in re.findall(r"Rss(?:Anon|Shmem):\s+(\d+)", status))
+
+
+def _load(placements: list[Placement]) -> int:
+    """Returns the most host memory in use beyond the weights."""
+    ops = load_ops("triton" if DEVICE.type == "cuda" else "torch")
+    before, extra, kept = _anonymous_bytes(), 0, []
+    for _, matrices in read_matrices(placements, ops, DEVICE, lambda _: None):
+        kept += matrices
+        on_host = sum(matrix.nbytes for matrix in kept) if DEVICE.type == "cpu" else 0
+        extra = max(extra, _anonymous_bytes() - before - on_host)
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()
+    return extra
+
+
+def _plain_read(path: Path, start: int, stop: int) -> None:
+    buffer = memoryview(bytearray(32 << 20))
+    with path.open("rb", buffering=0) as file:
+        for offset in range(start, stop, len(buffer)):
+            os.preadv(file.fileno(), [buffer[: stop - offset]], offset)
+
+
+def _cold_seconds(path: Path, run: Callable[[], object], runs: int = RUNS) -> float:
+    seconds = []
+    for _ in range(runs):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        start = time.perf_counter()
+        run()
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds)
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory(dir=(sys.argv[1:] or [None])[0]) as folder:
+        path = write_hollow(Path(folder), tensors_per_shard=0)
+        model = open_model(path)
+        tensors = [part.tensor for p in place(model, layers=LAYERS) for part in p.slices]
+        start, stop = min(t.offset for t in tensors), max(t.offset + t.bytes for t in tensors)
+        noise = np.random.default_rng(0).bytes(64 << 20)
+        with path.open("r+b") as file:
+            for offset in range(start, stop, len(noise)):
+                os.pwrite(file.fileno(), noise[: stop - offset], offset)
+            os.fsync(file.fileno())
+
+        name = torch.cuda.get_device_name() if DEVICE.type == "cuda" else "the CPU"
+        gigabytes, extra = (stop - start) / 1e9, _load(place(model, layers=LAYERS))
+        plain = _cold_seconds(path, lambda: _plain_read(path, start, stop))
+        print(f"{gigabytes:.1f} GB onto {name}; a plain read: {gigabytes / plain:.2f} GB/s")
+        for tp in (1, 8):
+            placements = place(model, tp, 0, LAYERS)
+            seconds = _cold_seconds(path, lambda: _load(placements))  # noqa: B023
+            print(
+                f"one rank of {tp}: {seconds:.2f} s, {plain / seconds:.0%} of that rate (target 80%)"
+            )
+        print(f"host memory beyond the weights: {extra / 1e9:.2f} GB (target 2)")
+        if find_spec("sglang"):
+            from sglang.srt.model_loader.weight_utils import gguf_quant_weights_iterator
+
+            names = {tensor.name: tensor.name for tensor in tensors}
+            seconds = _cold_seconds(
+                path, lambda: sum(1 for _ in gguf_quant_weights_iterator(str(path), names)), 1
+            )
+            print(f"sglang's iterator: {seconds:.2f} s, {plain / seconds:.0%} of that rate")
+
+
+if __name__ == "__main__":
+    main()

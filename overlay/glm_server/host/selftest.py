@@ -1,0 +1,104 @@
+"""Tries the kernels, then the whole server, on this machine's GPUs."""
+
+from __future__ import annotations
+
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
+from pathlib import Path
+
+from glm_server import demo
+from glm_server.host.admission import Machine
+from glm_server.host.client import Client, RequestFailed
+from glm_server.host.doctor.driver import kernel_version
+from glm_server.host.doctor.finding import Finding
+from glm_server.host.live_check import known_answer, tool_call
+from glm_server.host.trial import StartFailed, trial_server
+
+_REPORT = "run `glm-server doctor`; if that passes, report a bug with the report file"
+_PACKAGES = ("glm-server", "sglang", "torch", "triton", "flashinfer-python", "transformers")
+
+
+def describe(machine: Machine) -> list[str]:
+    cards = [
+        f"GPU {g.index}: {g.name}, SM{g.capability[0]}{g.capability[1]}, {g.total_bytes >> 20} MiB"
+        for g in machine.gpus
+    ]
+    return [
+        ", ".join(f"{name} {metadata.version(name)}" for name in _PACKAGES),
+        f"Python {platform.python_version()}, {platform.platform()}",
+        f"Driver {kernel_version(Path('/')) or 'none'}",
+        *(cards or ["No GPU: the kernels run under Triton's interpreter, and the demo on the CPU"]),
+    ]
+
+
+def check_kernels(machine: Machine) -> Iterator[Finding]:
+    """Once for each kind of card, in a process of its own: a fault poisons a CUDA context."""
+    kinds = {gpu.name: {"CUDA_VISIBLE_DEVICES": gpu.uuid} for gpu in machine.gpus}
+    for variables in kinds.values() or [{"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}]:
+        command = [sys.executable, "-P", "-m", "glm_server.kernels.selfcheck"]
+        with subprocess.Popen(
+            command,
+            env=os.environ | variables,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        ) as process:
+            others, failed = [], False
+            for line in process.stdout or ():
+                verdict, _, rest = line.partition(" ")
+                name, _, detail = rest.strip().partition(": ")
+                if verdict == "ok":
+                    yield Finding(name, "ok", detail)
+                elif verdict == "FAIL":
+                    failed = True
+                    yield Finding(name, "fail", detail, _REPORT)
+                else:
+                    others.append(line)
+        if process.returncode and not failed:
+            yield Finding("kernels", "fail", "".join(others[-30:]).strip(), _REPORT)
+
+
+def check_demo(flags: Sequence[str]) -> Iterator[Finding]:
+    with tempfile.TemporaryDirectory() as folder:
+        log = Path(folder) / "log"
+        try:
+            with trial_server(flags, log) as (client, _):
+                yield Finding("start", "ok", f"the demo, with {' '.join(flags)}")
+                yield known_answer(client)
+                yield tool_call(client)
+                yield _batches(client)
+        except StartFailed as failure:
+            yield Finding("start", "fail", str(failure), _REPORT)
+
+
+def _batches(client: Client) -> Finding:
+    """Prompts past a page and past top-k, in batches that shrink through the captured sizes."""
+
+    def is_right(number: int) -> bool:
+        question, expected = [(demo.ARITHMETIC, demo.PRODUCT), (demo.GREETING, "demo")][number % 2]
+        system = {"role": "system", "content": "You are a helpful assistant. " * (1 + 40 * number)}
+        body = {
+            "messages": [system, {"role": "user", "content": question}],
+            "max_tokens": 200,
+            "temperature": 0,
+        }
+        reply = client.request("/v1/chat/completions", body, timeout=900)
+        return expected in (reply["choices"][0]["message"]["content"] or "")
+
+    try:
+        with ThreadPoolExecutor(count := 7) as pool:
+            right = sum(pool.map(is_right, range(count)))
+    except RequestFailed as error:
+        return Finding("batches", "fail", str(error), _REPORT)
+    detail = f"{right} of {count} concurrent answers are right"
+    return (
+        Finding("batches", "ok", detail)
+        if right == count
+        else Finding("batches", "fail", detail, _REPORT)
+    )

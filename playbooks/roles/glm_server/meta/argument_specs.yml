@@ -1,0 +1,125 @@
+---
+argument_specs:
+  main:
+    short_description: Every variable that an inventory may set
+    options:
+      glm_server_platform:
+        description: proxmox or lxc for a guest on such a host; metal for none.
+        type: str
+        required: true
+        choices:
+          - proxmox
+          - lxc
+          - metal
+      glm_server_device:
+        description: cpu skips the GPU roles.
+        type: str
+        choices:
+          - cuda
+          - cpu
+      glm_server_model:
+        description: owner/repo:QUANT, or a path below glm_server_models_dir. Empty serves the demo.
+        type: str
+      glm_server_models_dir:
+        description: On the host, and at the same path in the guest. Downloads go to its folder pulled.
+        type: path
+      glm_server_hf_token:
+        description: For a gated or private repository.
+        type: str
+      glm_server_arguments:
+        description: More arguments for `glm-server serve`, one word each.
+        type: list
+        elements: raw
+      glm_server_env:
+        description: The service's environment.
+        type: dict
+      glm_server_install_env:
+        description: The environment of installs and downloads, such as a proxy or a mirror.
+        type: dict
+      glm_server_host:
+        description: The address to listen on.
+        type: str
+      glm_server_port:
+        description: The port to listen on.
+        type: int
+      glm_server_api_key:
+        description: Empty makes one, and keeps it in /etc/glm-server/api-key.
+        type: str
+      glm_server_alert_command:
+        description: A program and its arguments, run as root when systemd gives up on the service.
+        type: list
+        elements: str
+      glm_server_check_gpus:
+        description: Run `doctor` and `selftest` before a release first starts.
+        type: bool
+      glm_server_allow_reboot:
+        description: Reboot the host when the driver needs it.
+        type: bool
+      glm_server_driver_version:
+        description: Changing it upgrades the host, then the guest.
+        type: str
+      glm_server_driver_repository:
+        description: NVIDIA's repositories, or a mirror.
+        type: str
+      glm_server_driver_packages:
+        description: Replaces the names of the host's driver packages.
+        type: list
+        elements: str
+      glm_server_guest_driver_packages:
+        description: Likewise the guest's. Before branch 590, Ubuntu's names end in the branch.
+        type: list
+        elements: str
+      glm_server_power_limit_watts:
+        description: For each card; 0 sets none.
+        type: int
+      glm_server_iommu:
+        description: pt or off changes the kernel's command line. off ends passthrough to VMs.
+        type: str
+        choices:
+          - keep
+          - pt
+          - 'off'
+      glm_server_disable_acs:
+        description: Turn ACS off above the cards at each boot. It weakens isolation between VMs.
+        type: bool
+      glm_server_force_p2p:
+        description: Load the driver with its ForceP2P options, for cards attached straight to the CPU.
+        type: bool
+      glm_server_gpus:
+        description: The N of each /dev/nvidiaN to pass to the guest. Empty passes all.
+        type: list
+        elements: int
+      glm_server_guest_id:
+        description: On Proxmox.
+        type: int
+      glm_server_guest_name:
+        description: Its host name; on plain LXC also the container's name.
+        type: str
+      glm_server_guest_adopt:
+        description: Install into a container that the playbook did not create.
+        type: bool
+      glm_server_guest_image:
+        description: A pveam template or a volume; on plain LXC, DISTRIBUTION/RELEASE or a tarball's path. Empty
+          is Ubuntu 24.04.
+        type: str
+      glm_server_guest_bridge:
+        description: The host's bridge.
+        type: str
+      glm_server_guest_address:
+        description: dhcp, or an address with its prefix length.
+        type: str
+      glm_server_guest_gateway:
+        description: With a fixed address.
+        type: str
+      glm_server_guest_dns:
+        description: With a fixed address; Proxmox defaults to the host's.
+        type: str
+      glm_server_guest_storage:
+        description: On Proxmox, where the root disk goes.
+        type: str
+      glm_server_guest_disk_gib:
+        description: On Proxmox, the root disk. It can grow, and never shrinks.
+        type: int
+      glm_server_guest_memory_gib:
+        description: 0 is 90% of the host's on Proxmox, and no limit on plain LXC.
+        type: int

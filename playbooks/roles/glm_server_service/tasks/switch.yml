@@ -1,0 +1,66 @@
+---
+# `current` is what the unit runs, and `good` the last generation that gave the right answer.
+- name: Read the links, and the service's state
+  ansible.builtin.shell:  # noqa: command-instead-of-module
+    cmd: readlink current; echo good=$(readlink good); systemctl is-active glm-server.service
+    chdir: "{{ __glm_server_root }}"
+  register: __glm_server_service_before
+  changed_when: false
+  failed_when: false
+
+- name: Start the new generation
+  when: __glm_server_service_before.stdout_lines != [__glm_server_service_generation, 'good=' ~ __glm_server_service_generation, 'active']
+  block:
+    - name: Check the GPUs with this release, which stops the old one
+      ansible.builtin.include_tasks: check_gpus.yml
+      when: __glm_server_uses_gpus and glm_server_check_gpus
+
+    - name: Restart the service, and wait for the model to load
+      ansible.builtin.script: activate.sh {{ __glm_server_root }} {{ __glm_server_service_generation }}
+
+    - name: Check its answer
+      glm_run:
+        argv: "{{ __glm_server_service_ask }}"
+  rescue:
+    - name: Keep the cause
+      ansible.builtin.set_fact:
+        __glm_server_service_cause: "{{ ansible_failed_result.stdout | default('') or ansible_failed_result.msg }}"
+        __glm_server_service_good: >-
+          {{ __glm_server_service_before.stdout | regex_findall('good=(.*)') | reject('eq', __glm_server_service_generation) | join }}
+
+    - name: Roll back
+      ansible.builtin.script: activate.sh {{ __glm_server_root }} {{ __glm_server_service_good }}
+      when: __glm_server_service_good != ''
+
+    - name: Report the failure
+      ansible.builtin.fail:
+        msg: |
+          The new setup failed{{ ', and the one before serves again' if __glm_server_service_good else '' }}:
+          {{ __glm_server_service_cause }}
+
+- name: Mark it as good, and delete all but it and the one before
+  ansible.builtin.script: keep.sh {{ __glm_server_root }} {{ __glm_server_service_generation }}
+  when: "'good=' ~ __glm_server_service_generation not in __glm_server_service_before.stdout_lines"
+
+- name: Put glm-server on the path
+  ansible.builtin.file:
+    src: "{{ __glm_server_environment_release }}/glm-server"
+    dest: /usr/local/bin/glm-server
+    state: link
+
+- name: Ask the model a question
+  glm_run:
+    argv: "{{ __glm_server_service_ask }}"
+  register: __glm_server_service_answer
+
+- name: Read the addresses
+  ansible.builtin.command: hostname -I
+  register: __glm_server_service_addresses
+  changed_when: false
+
+- name: Say where it is
+  ansible.builtin.debug:
+    msg: |
+      {{ __glm_server_service_answer.stdout }}
+      Address: http://{{ __glm_server_service_addresses.stdout.split() | first if glm_server_host == '0.0.0.0' else glm_server_host }}:{{ glm_server_port }}/v1
+      API key, on the host: {{ (__glm_server_attach + ['cat', '/etc/glm-server/api-key']) | join(' ') }}

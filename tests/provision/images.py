@@ -1,0 +1,58 @@
+"""Builds what the rig needs from the network, once: python -m tests.provision.images"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+IMAGES = ROOT / ".tools/rig-1"
+_BOOTS = "systemd,systemd-sysv,dbus,iproute2,ca-certificates"
+_HOST = f"{_BOOTS},python3,python3-apt,openssh-server,sudo,lxc,uidmap,zstd,mount,libpam-systemd"
+# What the playbook installs in the guest; the rig serves these from its own apt repository.
+_GUEST_PACKAGES = "python3 python3-apt python3-venv python3-dev build-essential"
+
+
+def _run(*command, **options):
+    subprocess.run(list(map(str, command)), check=True, **options)
+
+
+def _root_file_system(suite, target, packages, *options):
+    _run("mmdebstrap", "--quiet", "--variant=apt", f"--include={packages}", *options, suite, target)
+
+
+def build():
+    if (IMAGES / "done").exists():
+        return
+    shutil.rmtree(IMAGES, ignore_errors=True)
+    (IMAGES / "debs").mkdir(parents=True)
+    download = f'chroot "$1" apt-get install -qq -d --no-install-recommends {_GUEST_PACKAGES}'
+    keep = f'mv "$1"/var/cache/apt/archives/*.deb {IMAGES / "debs"}'
+    hooks = [f"--customize-hook={hook}" for hook in (download, keep)]
+    # Bookworm's Python is 3.11; trixie, Proxmox VE 9's base, has one that uv would have to fetch.
+    _root_file_system("bookworm", IMAGES / "guest", _BOOTS, *hooks)
+    _root_file_system("trixie", IMAGES / "host", _HOST)
+    (IMAGES / "done").touch()
+
+
+def warm_caches():
+    """The guest installs offline, from this machine's uv cache and a folder that holds uv."""
+    (uv,) = re.findall(r"uv==[\d.]+", (ROOT / "bootstrap").read_text())
+    _run("uv", "tool", "run", "-q", "pip", "download", "-q", "--dest", IMAGES / "wheels", uv)
+    with tempfile.TemporaryDirectory(dir=IMAGES) as folder:
+        install = ["uv", "pip", "install", "-q", "--python-version=3.11", "--link-mode=symlink"]
+        _run(*install, "--target", folder, "--require-hashes", "-r", ROOT / "requirements.lock")
+        _run(*install, "--target", f"{folder}/build", "hatchling>=1.27,<2")
+
+
+if __name__ == "__main__":
+    tools = ("mmdebstrap", "ssh", "dpkg-scanpackages", "ip", "zstd")
+    if os.geteuid() or not all(map(shutil.which, tools)):
+        sys.exit(
+            "the rig needs root, and: apt install mmdebstrap openssh-client dpkg-dev iproute2 zstd"
+        )
+    build()
+    warm_caches()

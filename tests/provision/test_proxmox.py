@@ -1,0 +1,219 @@
+"""One host's life, in order, from a fresh install to its removal."""
+
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from demo.dialogues import HELLO
+from glm_server.demo import DEMO_MODEL, GREETING
+from glm_server.host.client import Client, RequestFailed
+from tests.provision.packages import DRIVERS, NEXT_KERNEL
+from tests.provision.rig import GUEST, HOST, OFFLINE
+from tests.support.hub import REPO, TOKEN, running_hub
+from tests.support.servers import ROOT, wait_until
+
+pytestmark = pytest.mark.provision
+ODD = 'it\'s 100% "$HOME" %h'
+MODELS = "/srv/my $models 100%"
+URL = f"http://{GUEST}:30000"
+# ENXIO comes from the kernel's side of a node, so the user got that far.
+OPENS_NODES = 'for n in 0 ctl -uvm -uvm-tools; do runuser -u glm-server -- sh -c ": <>/dev/nvidia$n" 2>&1; done; true'
+
+
+@pytest.fixture(scope="module")
+def rig(new_rig):
+    with new_rig(
+        ansible_user="root",
+        glm_server_platform="proxmox",
+        glm_server_guest_image="debian-12-standard",
+        glm_server_gpus=[0],
+        glm_server_power_limit_watts=450,
+        glm_server_models_dir=MODELS,
+        glm_server_env={"NOTE": ODD},
+        glm_server_alert_command=["sh", "-c", 'echo "$0 $GLM_SERVER_STATUS" >>/root/alerts', ODD],
+        # The GPU roles run against stand-ins, so the server itself has to use the CPU.
+        glm_server_arguments=[
+            "--device",
+            "cpu",
+            "--stall-timeout",
+            12,
+            "--drain-timeout",
+            0,
+            "--served-model-name",
+            ODD,
+        ],
+        glm_server_check_gpus=False,
+    ) as rig:
+        yield rig
+
+
+def unit(rig, name):
+    return rig.guest(f"systemctl show --value -p {name} glm-server")
+
+
+def client(rig):
+    return Client(URL, rig.guest("cat /etc/glm-server/api-key"))
+
+
+def assert_serves(rig):
+    rig.wait_for(rig.in_guest("systemctl status glm-server | grep 'Active: active (running)'"), 300)
+    body = {"messages": [{"role": "user", "content": GREETING}]}
+    reply = client(rig).request("/v1/chat/completions", body, timeout=60)
+    assert reply["choices"][0]["message"]["content"] == HELLO.content
+
+
+def assert_reaches_the_gpus(rig):
+    assert rig.guest(OPENS_NODES).count("No such device or address") == 4
+    assert rig.guest("stat -c %t /dev/nvidia-uvm") == rig.host("stat -c %t /dev/nvidia-uvm")
+
+
+def test_nothing_changes_in_check_mode_or_on_a_refusal(rig):
+    rig.host("echo 'memory: 512' > /etc/pve/lxc/101.conf")
+    before = rig.settings()
+    assert "+options nvidia_uvm uvm_disable_hmm=1" in rig.converge("--check", "--diff")
+    rig.refuse("glm_server_modle: no such variable", glm_server_modle="x")
+    rig.refuse("101 was not created by this playbook", glm_server_guest_id=101)
+    output = rig.refuse(
+        "has no bridge vmbr9", glm_server_guest_bridge="vmbr9", glm_server_model="/root/m.gguf"
+    )
+    assert "The guest sees only" in output
+    assert rig.settings() == before
+
+
+def test_it_reboots_only_on_opt_in(rig):
+    rig.host("touch /run/same-boot")
+    rig.refuse("The host needs a reboot")
+    rig.host("test -e /run/same-boot")
+
+
+def test_a_run_killed_halfway_converges(rig):
+    environments = rig.root / "var/lib/lxc/500/rootfs/opt/glm-server/environments"
+    rig.play(kill_when=lambda: any(environments.glob("*/bin/ninja")), glm_server_allow_reboot=True)
+    rig.guest("pkill -9 -x uv || kill -9 $(grep -l ^uv$ /proc/*/comm | cut -d/ -f3)")
+    output = rig.converge("--diff", "-v")
+    assert "391" in output
+    assert client(rig).key not in output
+    assert_serves(rig)
+
+
+def test_the_service(rig):
+    with pytest.raises(RequestFailed, match="401"):
+        Client(URL).request("/v1/models", timeout=30)
+    assert client(rig).request("/v1/models", timeout=30)["data"][0]["id"] == ODD
+    assert f"NOTE={ODD}" in rig.guest(f"cat /proc/{unit(rig, 'MainPID')}/environ").split("\0")
+    assert (
+        rig.guest("systemd-analyze verify glm-server.service glm-server-alert.service 2>&1") == ""
+    )
+    assert rig.host("systemd-analyze verify --man=no glm-server-gpus.service 2>&1") == ""
+    assert rig.host("cat /run/nvidia-smi") == "--power-limit=450"
+    assert rig.guest("ls /dev/nvidia[0-9]") == "/dev/nvidia0"
+    assert_reaches_the_gpus(rig)
+
+
+def test_a_second_run_changes_nothing(rig):
+    pid = unit(rig, "MainPID")
+    assert "changed=0" in rig.converge().split("PLAY RECAP")[1].split("rig ")[1]
+    assert unit(rig, "MainPID") == pid
+
+
+@pytest.mark.parametrize(
+    ("recipe", "phrase"), [("status", "Serving the demo"), ("logs", "Loading weights")]
+)
+def test_the_operators_recipes(rig, recipe, phrase):
+    done = subprocess.run(
+        ["just", recipe],
+        cwd=ROOT,
+        env=os.environ | rig.inventory(),
+        capture_output=True,
+        text=True,
+        stdin=subprocess.DEVNULL,
+    )
+    assert phrase in done.stdout, done.stderr
+
+
+def test_it_returns_after_a_reboot_with_another_uvm_major(rig):
+    major = rig.host("stat -c %t /dev/nvidia-uvm")
+    rig.reboot()
+    assert_serves(rig)
+    assert rig.host("stat -c %t /dev/nvidia-uvm") != major
+    assert_reaches_the_gpus(rig)
+
+
+@pytest.mark.parametrize("signal", ["KILL", "STOP"])
+def test_it_returns_after_the_scheduler_is_killed_or_frozen(rig, signal):
+    restarts = int(unit(rig, "NRestarts"))
+    rig.guest(f"kill -{signal} $(grep -l ^sglang::sched /proc/[0-9]*/comm | cut -d/ -f3)")
+    wait_until(lambda: int(unit(rig, "NRestarts")) > restarts, 120, "a restart")
+    assert_serves(rig)
+    rig.guest("test ! -e /root/alerts")
+
+
+def test_a_driver_upgrade_keeps_both_sides_equal(rig):
+    rig.variables["glm_server_driver_version"] = DRIVERS[1]
+    rig.host(f"touch /run/breaks-{NEXT_KERNEL} /run/same-boot")
+    rig.refuse(f"not built for {NEXT_KERNEL}")
+    rig.host(f"rm /run/breaks-{NEXT_KERNEL}")
+    rig.converge()
+    assert DRIVERS[1] in rig.host("test -e /run/same-boot && cat /proc/driver/nvidia/version")
+    assert (
+        rig.guest("dpkg-query -W -f '${Version} ${Status}' libcuda1")
+        == f"{DRIVERS[1]}-1 hold ok installed"
+    )
+    assert_serves(rig)
+    assert_reaches_the_gpus(rig)
+
+
+def test_a_broken_upgrade_rolls_back(rig, tmp_path):
+    checkout = shutil.copytree(
+        ROOT, tmp_path / "checkout", ignore=shutil.ignore_patterns(".*", "tests")
+    )
+    (checkout / "overlay/glm_server/engine/launch.py").write_text("raise SystemExit('broken')")
+    rig.refuse("the one before serves again", "--tags", "service", checkout=checkout)
+    assert_serves(rig)
+
+
+def test_a_model_is_swapped_and_a_wrong_one_rolled_back(rig, tiny_file):
+    wrong = {
+        path.name.replace("tiny", "GLM-Q2_K"): path for path in tiny_file.parent.glob("*.gguf")
+    }
+    with running_hub(HOST) as hub:
+        hub.gated = True
+        hub.publish(wrong | {"GLM-Q8_0.gguf": DEMO_MODEL})
+        rig.variables |= {
+            "glm_server_install_env": OFFLINE | {"HF_ENDPOINT": hub.url},
+            "glm_server_hf_token": TOKEN,
+        }
+        assert TOKEN not in rig.converge("--tags", "model", "-v", glm_server_model=f"{REPO}:Q8_0")
+        short = [*rig.variables["glm_server_arguments"], "--context", 128]
+        rig.refuse(
+            "the one before serves again",
+            "--tags",
+            "model",
+            glm_server_model=f"{REPO}:Q2_K",
+            glm_server_arguments=short,
+        )
+    assert_serves(rig)
+    assert "GLM-Q8_0.gguf" in unit(rig, "StatusText")
+
+
+def test_a_bad_model_path_fails_once_with_its_cause(rig):
+    rig.guest("rm -f /root/alerts")
+    rig.host("cd /srv/my*/pulled && mv someone elsewhere")
+    assert rig.host(rig.in_guest("systemctl restart glm-server"), check=False).returncode != 0
+    # Waiting to restart, it would be "activating".
+    assert (unit(rig, "ActiveState"), unit(rig, "NRestarts"), unit(rig, "ExecMainStatus")) == (
+        "failed",
+        "0",
+        "2",
+    )
+    assert "GLM-Q8_0.gguf: no such file" in unit(rig, "StatusText")
+    rig.wait_for(rig.in_guest("test -s /root/alerts"), 30)
+    assert rig.guest("cat /root/alerts").startswith(f"{ODD} {MODELS}")
+
+
+def test_uninstalling_keeps_the_models_and_other_containers(rig):
+    rig.converge(playbook="playbooks/uninstall.yml")
+    assert rig.host("ls /etc/pve/lxc") == "101.conf"
+    assert rig.host("find /srv -name GLM-Q8_0.gguf")

@@ -1,0 +1,189 @@
+"""Probes that make a CPU server take the paths that it takes on CUDA, and at full size."""
+
+import contextlib
+import copy
+import functools
+import json
+import os
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from tests.support.probes import bytes_under
+
+CAPTURED_SIZES = (1, 2, 4, 8)
+_READS_VALUES = {"item", "tolist", "numpy", "cpu", "__bool__", "__int__", "__float__", "__index__"}
+
+
+def _note(name, facts):
+    Path(os.environ["PROBE_FOLDER"], name).write_text(json.dumps(facts))
+
+
+def cuda_branches():
+    """sglang's model as it is built on CUDA. Its vendor kernels stay their torch forms."""
+    from sglang.kernels.ops.gemm import fused_a_gemm
+    from sglang.srt.models import deepseek_v2
+
+    deepseek_v2._is_cuda = fused_a_gemm._IS_CUDA = True
+    fused_a_gemm._DEVICE_SM = 120
+    stream = SimpleNamespace(wait_stream=lambda _: None)
+
+    def on_stream(_):
+        _note("two-streams", True)
+        return contextlib.nullcontext()
+
+    class Cuda(SimpleNamespace):
+        def __getattr__(self, name):
+            return getattr(torch.cuda, name)
+
+    class Torch(SimpleNamespace):
+        def __getattr__(self, name):
+            return getattr(torch, name)
+
+    from sglang.srt.models.deepseek_common.attention_forward_methods import forward_mla
+
+    cuda = Cuda(
+        Stream=lambda: stream,
+        current_stream=lambda: stream,
+        stream=on_stream,
+        get_device_capability=lambda *_: (12, 0),
+    )
+    deepseek_v2.torch = forward_mla.torch = Torch(cuda=cuda)
+
+
+class _NoHostReads(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        assert getattr(func, "__name__", "") not in _READS_VALUES, f"{func} in a graph"
+        return func(*args, **kwargs or {})
+
+
+class Graph(TorchDispatchMode):
+    """As a CUDA graph: it replays kernels on the very tensors of its capture, and no Python."""
+
+    capturing = None
+
+    def __init__(self):
+        super().__init__()
+        self.kernels = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        tags = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags)
+        is_plain_index = func is torch.ops.aten.index.Tensor and all(
+            i is None or i.dtype != torch.bool for i in args[1]
+        )
+        assert not tags or is_plain_index, f"{func} needs the host"
+        return self.record(func, args, kwargs or {})
+
+    def record(self, func, args, kwargs):
+        result = func(*args, **kwargs)
+        if not getattr(func, "is_view", False):
+            self.kernels.append((func, args, kwargs, result))
+        return result
+
+    def capture(self, run):
+        Graph.capturing = self
+        with _NoHostReads(), self:
+            result = run()
+        Graph.capturing = None
+        return result
+
+    def replay(self):
+        for func, args, kwargs, result in self.kernels:
+            for old, new in zip(
+                tree_leaves(result), tree_leaves(func(*args, **kwargs)), strict=True
+            ):
+                if isinstance(old, torch.Tensor) and old is not new:
+                    old.copy_(new)
+
+
+def _as_one_kernel(op):
+    # tests/kernels shows that the Triton form of each op never waits for the host.
+    def recorded(*args):
+        if Graph.capturing is None:
+            return op(*args)
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
+            return Graph.capturing.record(op, args, {})
+
+    return recorded
+
+
+def decode_graphs():
+    """Runs each decode step as sglang's graph runner does: captured once on padding, then replayed."""
+    from sglang.srt.model_executor.forward_context import get_attn_backend
+    from sglang.srt.model_executor.runner_utils import capture_mode
+    from sglang.srt.models.deepseek_v2 import DeepseekV2Model
+
+    from glm_server.kernels import reference
+    from glm_server.kernels.ops import Ops
+
+    for name in (name for name in vars(Ops) if not name.startswith("_")):
+        setattr(reference, name, _as_one_kernel(getattr(reference, name)))
+    eager, graphs, replays = DeepseekV2Model.forward, {}, []
+    fields = ("input_ids", "positions", "out_cache_loc", "req_pool_indices", "seq_lens")
+
+    def capture(model, batch, size):
+        static = copy.copy(batch)
+        static.batch_size, static.seq_lens_cpu = size, torch.ones(size, dtype=torch.int64)
+        for name in fields:
+            value = getattr(batch, name)
+            setattr(static, name, value.new_zeros(size * len(value) // batch.batch_size))
+
+        def run():
+            get_attn_backend().init_forward_metadata_in_graph(static)
+            return eager(model, static.input_ids, static.positions, static)
+
+        get_attn_backend().init_forward_metadata_out_graph(static, in_capture=True)
+        capture_mode.is_capture_mode, graph = True, Graph()
+        output = graph.capture(run)
+        capture_mode.is_capture_mode = False
+        return graph, static, output
+
+    @functools.wraps(eager)
+    def forward(model, input_ids, positions, batch, *rest):
+        if not (batch.forward_mode.is_decode() or batch.forward_mode.is_target_verify()):
+            return eager(model, input_ids, positions, batch, *rest)
+        size = min(size for size in CAPTURED_SIZES if size >= batch.batch_size)
+        graph, static, output = graphs.get(size) or graphs.setdefault(
+            size, capture(model, batch, size)
+        )
+        for name in fields:
+            getattr(static, name).zero_()[: len(getattr(batch, name))] = getattr(batch, name)
+        get_attn_backend().init_forward_metadata_out_graph(static)
+        graph.replay()
+        replays.append([batch.batch_size, size])
+        _note("replays", replays)
+        return output[: len(input_ids)].clone()
+
+    DeepseekV2Model.forward = forward
+
+
+def on_the_meta_device():
+    """Builds and places the model with no memory, writes what each rank holds, and stops."""
+    from sglang.srt.model_loader.loader import GGUFModelLoader
+    from sglang.srt.runtime_context import get_parallel
+
+    from glm_server.engine import loader
+
+    def load_model(self, *, model_config, device_config):
+        parallel, placed = get_parallel(), []
+        if parallel.tp_rank == parallel.tp_size - 1:
+            place = loader.place
+            loader.place = lambda *arguments: placed.extend(place(*arguments)) or placed
+            meta = SimpleNamespace(device="meta")
+            model = loader.load_model(None, self, model_config=model_config, device_config=meta)
+            facts = {
+                "bytes": bytes_under(model),
+                "tensors": sorted({part.tensor.name for p in placed for part in p.slices}),
+                "fused_shared_experts": model.num_fused_shared_experts,
+            }
+            _note(f"stage-{parallel.pp_rank}", facts)
+        torch.distributed.barrier()
+        print("Rehearsed", flush=True)
+        time.sleep(600)
+
+    GGUFModelLoader.load_model = load_model
