@@ -1,6 +1,7 @@
 """The self-check, the benchmark and the tuner."""
 
 import json
+from importlib.metadata import version
 from xml.etree import ElementTree
 
 import pytest
@@ -32,6 +33,10 @@ def test_the_self_check_reports_a_wrong_kernel(triton_ops, device, monkeypatch, 
     ]
 
 
+@pytest.mark.skipif(
+    version("triton") < "3.7" and version("numpy") >= "2.4",
+    reason="Triton 3.6's interpreter cannot run a loop with this numpy",
+)
 def test_the_benchmark_runs_at_toy_size(python, tmp_path):
     python("-m", "benchmarks.kernels", "--out", str(tmp_path), TRITON_INTERPRET="1")
     report = json.loads((tmp_path / "kernels.json").read_text())

@@ -52,7 +52,10 @@ def disassemble(compiled: Any) -> str:
         file.flush()
         nvidia = triton.knobs.nvidia
         commands = (nvidia.cuobjdump.path, "-res-usage"), (nvidia.nvdisasm.path, "-c", "-ndf")
-        return "".join(subprocess.check_output([*line, file.name], text=True) for line in commands)
+        return "".join(
+            subprocess.run([*line, file.name], capture_output=True, text=True, check=True).stdout
+            for line in commands
+        )
 
 
 def main_loop(listing: str) -> list[str]:

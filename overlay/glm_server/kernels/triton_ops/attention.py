@@ -31,12 +31,18 @@ _MOST_SPLITS = 64
 @dataclass(frozen=True)
 class AttentionTile:
     keys: int
+    heads: int
     stages: int
     programs_per_multiprocessor: int  # what splitting a few tokens' keys aims at
 
 
-def tile_for(target: Target, fp8: bool, tokens: int) -> AttentionTile:
-    return AttentionTile(256, 1, 4) if target.interpreted else AttentionTile(32, 3, 2)
+def tile_for(target: Target, fp8: bool, heads: int) -> AttentionTile:
+    if target.interpreted:
+        return AttentionTile(256, 8 if heads <= 8 else 16, 1, 4)
+    if heads <= 8:
+        return AttentionTile(32 if fp8 else 16, 8, 3, 2)
+    # Decoding fp8 by hand leaves no registers for 16 heads.
+    return AttentionTile(32, 8 if fp8 and not target.has_fp8 else 16, 3, 2)
 
 
 def sparse_attention(
@@ -45,9 +51,8 @@ def sparse_attention(
     (tokens, heads, _), topk = q_latent.shape, slots.shape[1]
     out = q_latent.new_empty(tokens, heads, LATENT)
     target, q_latent, q_rope = target_of(cache.device), rows_of(q_latent), rows_of(q_rope)
-    tile = tile_for(target, cache.dtype == torch.uint8, tokens)
-    some_heads = 8 if heads <= 8 else 16
-    programs = tokens * triton.cdiv(heads, some_heads)
+    tile = tile_for(target, cache.dtype == torch.uint8, heads)
+    programs = tokens * triton.cdiv(heads, tile.heads)
     keys = min(tile.keys, max(16, triton.next_power_of_2(topk)))
     wanted = tile.programs_per_multiprocessor * target.multiprocessors // max(programs, 1)
     share = keys * triton.cdiv(topk, keys * max(1, min(wanted, _MOST_SPLITS)))
@@ -64,7 +69,7 @@ def sparse_attention(
         *(scale * math.log2(math.e), splits, share),
         HEADS=heads,
         TOPK=topk,
-        SOME_HEADS=some_heads,
+        SOME_HEADS=tile.heads,
         KEYS=keys,
         NATIVE_FP8=target.has_fp8,
         num_warps=4,

@@ -24,30 +24,21 @@ _ANY = 1 << 62
 
 # Each work's tiles, by the most tokens that they serve. Experts count routes (if grouped, for
 # each 256 experts), and a group's two matmuls must agree on their tokens.
+_DEEP = Tile(8, 8, split=True, unroll=3, registers=128)
+_WIDE = Tile(16, 8, split=True, repeats=2, registers=128)
+_STAGED = Tile(32, 4, repeats=2, stages=3)
 _GPU = {
-    "few rows": {8: Tile(8, 8, split=True, unroll=2), 64: Tile(16, 8, split=True)},
-    "many rows": {
-        8: Tile(8, 8, split=True, unroll=2),
-        16: Tile(16, 4, stages=4),
-        64: Tile(32, 4, stages=4),
-    },
-    "vocabulary": {
-        8: Tile(8, 4, split=True, repeats=2),
-        16: Tile(16, 4, stages=4),
-        64: Tile(32, 4, stages=4),
-    },
+    "few rows": {16: _DEEP, 64: _WIDE},
+    "many rows": {8: Tile(8, 4, split=True, unroll=4, registers=128), 32: _WIDE, 64: _STAGED},
+    "vocabulary": {8: Tile(8, 4, split=True, repeats=2, registers=128), 32: _WIDE, 64: _STAGED},
     "few columns": {8: Tile(8, 4, unroll=2), 16: Tile(16, 4, unroll=2), 64: Tile(32, 4, unroll=2)},
-    "route_up": {_ANY: Tile(8, 8, split=True)},
-    "route_down": {_ANY: Tile(8, 8, unroll=2)},
-    "group_up": {
-        1024: Tile(8, 4, stages=4),
-        2048: Tile(16, 4, repeats=2, stages=3),
-        _ANY: Tile(32, 4, repeats=2, stages=3),
-    },
+    "route_up": {_ANY: Tile(8, 8, split=True, unroll=2, registers=128)},
+    "route_down": {_ANY: Tile(8, 8, unroll=4, registers=128)},
+    "group_up": {1024: Tile(8, 4, stages=3), 2048: replace(_STAGED, tokens=16), _ANY: _STAGED},
     "group_down": {
-        1024: Tile(8, 4, repeats=2, unroll=2),
-        2048: Tile(16, 4, repeats=2, stages=3, blocks=8),
-        _ANY: Tile(32, 4, repeats=2, stages=3, blocks=8),
+        1024: Tile(8, 4, repeats=2, unroll=2, blocks=2, registers=128),
+        2048: replace(_STAGED, tokens=16, blocks=8, registers=168),
+        _ANY: replace(_STAGED, blocks=8, registers=168),
     },
 }
 # The interpreter's time follows the number of programs, not their size.
@@ -100,6 +91,14 @@ def fitted(tile: Tile, kind: str, parts: Sequence[PackedMatrix]) -> Tile:
         formats = [max(formats, key=lambda each: each.tile_words)]
     if any(part.quant.is_float for part in parts):
         tile = replace(tile, repeats=1, unroll=1, registers=255)
+    if any(part.quant.name.startswith(("IQ1", "IQ2", "IQ3")) for part in parts):
+        # Codebook look-ups hold many registers, and need the L1 that stages would take.
+        if tile.split:
+            tile = replace(tile, unroll=1)
+        elif kind == "group_up" and tile.tokens == 8:
+            tile = Tile(8, 4, split=True, registers=128)
+    if kind == "gated":
+        tile = replace(tile, repeats=1, unroll=min(2, tile.unroll))
     while tile.staged_bytes(formats) > _MOST_STAGED_BYTES:
         if tile.repeats > 1 and tile.stages <= 3:
             tile = replace(tile, repeats=tile.repeats // 2)
