@@ -25,7 +25,7 @@ class Peers:
 
 
 def find_peers(gguf_library: Path | None, sparse_mla_file: Path | None) -> Peers:
-    """`gguf_library` is vllm-gguf-plugin's build of the same kernels, for where sglang is absent."""
+    """`gguf_library` is vllm-gguf-plugin's build of the same kernels, used in sglang's place."""
     gguf: Any = None
     if gguf_library:
         torch.ops.load_library(str(gguf_library))

@@ -87,6 +87,8 @@ def top_k_kernel(
         if size > TOPK:
             if size <= SEGMENT // 4:
                 _choose(scores + first, size, out_origins, TOPK, SEGMENT // 4, THREADS)
+            elif size <= SEGMENT // 2:
+                _choose(scores + first, size, out_origins, TOPK, SEGMENT // 2, THREADS)
             else:
                 _choose(scores + first, size, out_origins, TOPK, SEGMENT, THREADS)
             tl.debug_barrier()
