@@ -94,7 +94,7 @@ def fitted(tile: Tile, kind: str, parts: Sequence[PackedMatrix]) -> Tile:
     if any(part.quant.name.startswith(("IQ1", "IQ2", "IQ3")) for part in parts):
         # Codebook look-ups hold many registers, and need the L1 that stages would take.
         if tile.split:
-            tile = replace(tile, unroll=1)
+            tile = replace(tile, unroll=1, registers=255 if tile.tokens > 8 else tile.registers)
         elif kind == "group_up" and tile.tokens == 8:
             tile = Tile(8, 4, split=True, registers=128)
     if kind == "gated":
