@@ -1,5 +1,6 @@
 """sglang's own argument resolution, which plain `sglang serve` runs too."""
 
+import contextlib
 import os
 from unittest import mock
 
@@ -28,8 +29,9 @@ def test_a_gguf_gets_our_backend_and_no_prefill_graphs(resolve):
 
 
 @pytest.fixture
-def on_card(monkeypatch):
+def on_card(monkeypatch, sglang_plugin):
     """Stands in for what argument resolution asks of a GPU."""
+    from sglang.srt.runtime_context import override_platform
 
     def install(capability):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
@@ -38,9 +40,12 @@ def on_card(monkeypatch):
         monkeypatch.setattr(
             "sglang.srt.arg_groups.memory_hook.get_device_memory_capacity", lambda _: 97_887
         )
+        facts = {f"is_sm{n}": capability[0] * 10 == n for n in (90, 100, 120)}
+        overrides.enter_context(override_platform(is_cuda=True, **facts))
         return "--device", "cuda"
 
-    return install
+    with contextlib.ExitStack() as overrides:
+        yield install
 
 
 @pytest.mark.parametrize("capability", [(12, 0), (10, 0), (9, 0), (8, 6)])

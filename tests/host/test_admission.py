@@ -38,6 +38,7 @@ def test_the_flags_follow_the_plan_of_free_memory(model):
     }
     assert expected <= set(launch.command())
     assert launch.command()[-2:] == ["--log-level", "debug"]
+    assert launch.warm_up[-1] == 2 * plan.load.prefill_chunk
     assert "CUDA_HOME" in launch.environment(Path("scratch"))
 
 

@@ -148,6 +148,7 @@ def test_a_start_that_does_not_finish(tmp_path, systemd, monkeypatch, engine, st
     client = Client(f"http://127.0.0.1:{free_port()}")
     command = [sys.executable, "-c", f"import time\nfrom glm_server.status import *\n{engine}"]
     assert (
-        Supervisor(client, Deadlines(start=3), "", pytest.fail).run(command, {}, tmp_path) == status
+        Supervisor(client, Deadlines(start=3), [8], "", pytest.fail).run(command, {}, tmp_path)
+        == status
     )
     wait_until(lambda: line in "".join(systemd[1]), 5, line)

@@ -20,6 +20,8 @@ mount -t proc proc dev/.lxc/proc
 mount -t sysfs sysfs dev/.lxc/sys
 for path in proc/sys proc/sysrq-trigger; do [ ! -e $path ] || mount --bind -o ro $path $path; done
 mount --bind dev/.lxc/proc/sys/net proc/sys/net
+cat proc/sys/kernel/random/uuid >dev/.rig/boot_id
+mount --bind dev/.rig/boot_id proc/sys/kernel/random/boot_id
 mount --bind dev/.rig/driver proc/driver
 mount --bind dev/.rig/module sys/module
 mount --bind dev/.rig/pci sys/bus/pci/devices

@@ -33,6 +33,7 @@ def new_rig(tmp_path_factory):
         "glm_server_driver_repository": REPOSITORIES,
         "glm_server_driver_version": DRIVERS[0],
         "glm_server_install_env": OFFLINE,
+        "glm_server_guest_memlock": "65536",  # a sandbox may not let even root raise the limit
         "glm_server_guest_bridge": "br0",
         "glm_server_guest_address": f"{GUEST}/24",
     }

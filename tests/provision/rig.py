@@ -102,6 +102,7 @@ class Rig:
         if variables["glm_server_platform"] == "proxmox":
             self._install("pct.py", "sbin/pct bin/pveam")
             (root / "etc/pve/lxc").mkdir(parents=True)
+            _write(root, dict.fromkeys(("etc/subuid", "etc/subgid"), "root:100000:65536\n"))
             _write(root, {"etc/systemd/system/pve-guests.service": _PVE_GUESTS})
             run("chroot", root, "systemctl", "enable", "pve-guests.service")
         self._ssh = ["-F", "/dev/null", "-i", str(folder / "key"), "-o", "StrictHostKeyChecking=no"]

@@ -110,7 +110,9 @@ def serve(
     is_interpreted = load.on_cpu and kernels == "triton"  # one step can take minutes
     stall_timeout = max(stall_timeout, start_timeout) if is_interpreted else stall_timeout
     deadlines = Deadlines(start_timeout, stall_timeout, drain_timeout)
-    supervisor = Supervisor(client, deadlines, serving, lambda: _announce(serving, client))
+    supervisor = Supervisor(
+        client, deadlines, launch.warm_up, serving, lambda: _announce(serving, client)
+    )
     with tempfile.TemporaryDirectory(prefix="glm-server-") as folder:
         scratch = Path(folder)
         environment = launch.environment(scratch) | access.hand_over(scratch)

@@ -48,6 +48,7 @@ _GGUF_NEEDS = {
     "attn_dp_size": 1,
     "moe_dense_tp_size": None,
     "moe_a2a_backend": "none",
+    "moe_runner_backend": "auto",
     "cpu_offload_gb": 0,
     "enable_eplb": False,
     "enable_lora": None,
@@ -69,6 +70,9 @@ def choose_defaults(server_args: Any, stock: Step) -> None:
         backend = ATTENTION_BACKEND
     if is_gguf or backend == ATTENTION_BACKEND:
         require_patches()
+    if is_gguf and args.quantization is None:
+        # sglang notices only after it has chosen SM100's MoE runner for unquantized weights.
+        declare_resolution(server_args, "glm_server", quantization="gguf")
     if is_gguf and backend != ATTENTION_BACKEND:
         raise _other_backend(backend)
     if backend != ATTENTION_BACKEND:
@@ -77,6 +81,8 @@ def choose_defaults(server_args: Any, stock: Step) -> None:
         server_args,
         "glm_server",
         attention_backend=backend,
+        # On by default for SM90 and SM100, and never tried with these layers.
+        enforce_disable_flashinfer_allreduce_fusion=True,
         disable_prefill_cuda_graph=True,
         # The torch reference reads values back to the host, which a graph cannot do.
         disable_decode_cuda_graph=args.disable_decode_cuda_graph

@@ -57,6 +57,14 @@ class Launch:
             else None
         )
 
+    @property
+    def warm_up(self) -> list[int]:
+        """Prompt lengths. Kernels compile once for each power of two, and no client should wait."""
+        longest = (
+            8 if self.plan.load.on_cpu else min(2 * self.plan.load.prefill_chunk, self.context // 2)
+        )
+        return [1 << power for power in range(3, longest.bit_length())]
+
     def command(self) -> list[str]:
         plan, load, model = self.plan, self.plan.load, self.plan.model
         # Should more be in use than planned, sglang shrinks the pool to keep this much free.

@@ -22,10 +22,6 @@ from glm_server.status import SUPERVISOR_SOCKET_VARIABLE, notify_systemd
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _TICK = 0.5
-_FIRST_GENERATION = {
-    "input_ids": list(range(8)),
-    "sampling_params": {"max_new_tokens": 4, "ignore_eos": True},
-}
 
 
 @dataclass(frozen=True)
@@ -40,18 +36,22 @@ class Deadlines:
 class _Prober(threading.Thread):
     """sglang's /health passes when any step finishes, so a busy engine passes it too."""
 
-    def __init__(self, client: Client, deadlines: Deadlines) -> None:
+    def __init__(self, client: Client, deadlines: Deadlines, warm_up: Sequence[int]) -> None:
         super().__init__(daemon=True)
-        self._client, self._deadlines = client, deadlines
+        self._client, self._deadlines, self._warm_up = client, deadlines, warm_up
+        self.warming: str | None = None
         self.last_healthy: float | None = None
         self.done = threading.Event()
 
     def run(self) -> None:
-        while not self._client.answers(
-            "/generate", _FIRST_GENERATION, timeout=self._deadlines.start
-        ):
-            if self.done.wait(_TICK):
-                return
+        # Sampled, because flashinfer compiles its sampler on first use.
+        sampling = {"max_new_tokens": 4, "ignore_eos": True, "top_p": 0.9, "top_k": 40}
+        for number, length in enumerate(self._warm_up):
+            body = {"input_ids": [number] * length, "sampling_params": sampling}
+            while not self._client.answers("/generate", body, timeout=self._deadlines.start):
+                if self.done.wait(_TICK):
+                    return
+            self.warming = f"Warming up: prompt {number + 1} of {len(self._warm_up)}"
         self.last_healthy = time.monotonic()
         while not self.done.wait(min(15, self._deadlines.stall / 4)):
             if self._client.answers("/health", timeout=self._deadlines.stall):
@@ -60,10 +60,16 @@ class _Prober(threading.Thread):
 
 class Supervisor:
     def __init__(
-        self, client: Client, deadlines: Deadlines, serving: str, on_ready: Callable[[], None]
+        self,
+        client: Client,
+        deadlines: Deadlines,
+        warm_up: Sequence[int],
+        serving: str,
+        on_ready: Callable[[], None],
     ) -> None:
+        """It is ready once prompts of the lengths `warm_up` have been answered."""
         self._deadlines, self._serving, self._on_ready = deadlines, serving, on_ready
-        self._prober = _Prober(client, deadlines)
+        self._prober = _Prober(client, deadlines, warm_up)
         self._stops = 0
         self._ready = False
         self._phase, self._phase_since = "Starting", time.monotonic()
@@ -123,11 +129,18 @@ class Supervisor:
             kind, _, text = self._messages.recv(65536).decode(errors="replace").partition("=")
             if kind == "REFUSED":
                 self._refusal = text
-            elif not self._ready:
-                self._phase, self._phase_since = text, time.monotonic()
-                # A little past our own deadline, so that the failure is ours and has its cause.
-                extension = int((self._deadlines.start + 30) * 1e6)
-                notify_systemd(STATUS=text, EXTEND_TIMEOUT_USEC=extension)
+            else:
+                self._advance(text)
+        if self._prober.warming not in (None, self._phase):
+            self._advance(str(self._prober.warming))
+
+    def _advance(self, phase: str) -> None:
+        if not self._ready:
+            self._phase, self._phase_since = phase, time.monotonic()
+            # A little past our own deadline, so that the failure is ours and has its cause.
+            notify_systemd(
+                STATUS=phase, EXTEND_TIMEOUT_USEC=int((self._deadlines.start + 30) * 1e6)
+            )
 
     def _ended(self, status: int) -> int:
         # sglang's argument parser exits with 2 as well, having printed why.

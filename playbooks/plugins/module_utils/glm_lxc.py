@@ -12,6 +12,8 @@ _BASE = f"""{_MARK}lxc.include = /usr/share/lxc/config/common.conf
 lxc.include = /usr/share/lxc/config/userns.conf
 lxc.idmap = u 0 {_FIRST_ID} {_IDS}
 lxc.idmap = g 0 {_FIRST_ID} {_IDS}
+# With a writable /sys, systemd-networkd waits for a udev that does not run.
+lxc.mount.auto = sys:mixed
 # Nesting lets systemd sandbox the service.
 lxc.apparmor.profile = generated
 lxc.apparmor.allow_nesting = 1
@@ -88,7 +90,7 @@ class LxcGuest:
         # Bound and not optional: each start takes the nodes' current majors, or fails.
         binds = [(node, "create=file") for node in settings["devices"]]
         binds += [(path, f"{mode},create=dir") for path, mode in settings["mounts"].items()]
-        lines = ["lxc.start.auto = 1", "lxc.prlimit.memlock = unlimited"]
+        lines = ["lxc.start.auto = 1", f"lxc.prlimit.memlock = {settings['memlock']}"]
         for path, options in binds:
             escaped = path.replace("\\", "\\134").replace(" ", "\\040")
             lines.append(f"lxc.mount.entry = {escaped} {escaped[1:]} none bind,{options} 0 0")

@@ -84,7 +84,7 @@ class ProxmoxGuest:
         """The keys that differ; None removes one."""
         settings, current = self._settings, self._current()
         # nesting lets systemd sandbox the service.
-        wanted = {"onboot": "1", "features": "nesting=1", _MEMLOCK: "unlimited"}
+        wanted = {"onboot": "1", "features": "nesting=1", _MEMLOCK: settings["memlock"]}
         devices = [f"{node},mode=0666" for node in settings["devices"]]
         mounts = [
             f"{path},mp={path},ro={int(mode == 'ro')}" for path, mode in settings["mounts"].items()
@@ -137,11 +137,11 @@ class ProxmoxGuest:
         changes = self._changes()
         if size := changes.pop("rootfs", None):
             self._run("pct", "resize", self._id, "rootfs", size)
-        if changes.pop(_MEMLOCK, None):
+        if limit := changes.pop(_MEMLOCK, None):
             # pct cannot set a raw key, and /etc/pve refuses the chmod that atomic writes make.
             live, *snapshots = re.split(r"(?m)^(?=\[)", self._file.read_text())
             live = re.sub(rf"(?m)^{_MEMLOCK}\b.*\n", "", live).rstrip("\n")
-            self._file.write_text(f"{live}\n{_MEMLOCK}: unlimited\n\n{''.join(snapshots)}")
+            self._file.write_text(f"{live}\n{_MEMLOCK}: {limit}\n\n{''.join(snapshots)}")
         flags = [word for key, value in changes.items() if value for word in (f"--{key}", value)]
         if removed := [key for key, value in changes.items() if value is None]:
             flags += ["--delete", ",".join(removed)]

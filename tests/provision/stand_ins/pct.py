@@ -88,7 +88,7 @@ class Container:
         ]
         lines += [f"lxc.idmap = {kind} 0 100000 65536" for kind in "ug"]
         lines += [f"lxc.rootfs.path = dir:{self.root}", "lxc.rootfs.options = idmap=container"]
-        lines += [f"lxc.uts.name = {keys.get('hostname', 'CT')}"]
+        lines += [f"lxc.uts.name = {keys.get('hostname', 'CT')}", "lxc.mount.auto = sys:mixed"]
         for key, value in keys.items():
             setting = properties(value)
             if key.startswith("lxc."):

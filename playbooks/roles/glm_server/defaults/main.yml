@@ -36,3 +36,4 @@ glm_server_guest_dns: ''
 glm_server_guest_storage: local-lvm
 glm_server_guest_disk_gib: 64
 glm_server_guest_memory_gib: 0
+glm_server_guest_memlock: unlimited

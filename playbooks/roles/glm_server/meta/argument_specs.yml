@@ -123,3 +123,6 @@ argument_specs:
       glm_server_guest_memory_gib:
         description: 0 is 90% of the host's on Proxmox, and no limit on plain LXC.
         type: int
+      glm_server_guest_memlock:
+        description: The guest's limit on locked memory, in bytes. NCCL and the loader pin memory.
+        type: str

@@ -11,7 +11,7 @@
 
 - name: Wait for the guest's network, and install Python there
   ansible.builtin.raw: >-
-    for second in $(seq 60); do ip -o -4 address show scope global | grep -q . && break; sleep 1; done;
+    for second in $(seq 60); do hostname -I | grep -qF . && break; sleep 1; done;
     test -x /usr/bin/python3 || { echo installing; dpkg --configure -a; apt-get -qq update &&
     DEBIAN_FRONTEND=noninteractive apt-get -qq -y install --no-install-recommends python3; }
   register: __glm_server_guest_python

@@ -35,5 +35,6 @@
       storage: "{{ glm_server_guest_storage }}"
       disk_gib: "{{ glm_server_guest_disk_gib | int }}"
       memory_mib: "{{ glm_server_guest_memory_gib | int * 1024 or ansible_facts.memtotal_mb * 9 // 10 }}"
+      memlock: "{{ glm_server_guest_memlock | string }}"
       limits_memory: "{{ glm_server_guest_memory_gib | int > 0 }}"
   register: __glm_server_guest_result
