@@ -55,7 +55,7 @@ lint: setup
     ruff format --check
     mypy
     lint-imports
-    ansible-lint site.yml playbooks inventory
+    ansible-lint site.yml playbooks inventory </dev/null
 
 # Resolve pyproject.toml into the hashed locks
 lock:

@@ -28,7 +28,11 @@ STREAMS, PROMPTS, NEW_TOKENS = 64, 8, 200
 # A quarter of what the streams need at their longest, admitted with no margin.
 _CRAMPED = ["--max-total-tokens=4096", "--schedule-conservativeness=0.01", "--context=1k"]
 _NEVER_STOP = dict.fromkeys(open_model(DEMO_MODEL).vocabulary.stop_ids(), -100)
-_BAD_FIELDS = [{"input_ids": [999_999]}, {"sampling_params": {"top_k": 10**12}}, {"text": 5}]
+_BAD_FIELDS: list[dict[str, Any]] = [
+    {"input_ids": [999_999]},
+    {"sampling_params": {"top_k": 10**12}},
+    {"text": 5},
+]
 
 
 @dataclass

@@ -22,7 +22,7 @@ import torch
 from benchmarks.hollow import write_hollow
 from glm_server.checkpoint.model import open_model
 from glm_server.engine.matrices import read_matrices
-from glm_server.kernels.ops import load_ops
+from glm_server.kernels.ops import PackedMatrix, load_ops
 from glm_server.planning.placement import Placement, place
 
 LAYERS, RUNS = range(3, 5), 3
@@ -37,7 +37,8 @@ def _anonymous_bytes() -> int:
 def _load(placements: list[Placement]) -> int:
     """Returns the most host memory in use beyond the weights."""
     ops = load_ops("triton" if DEVICE.type == "cuda" else "torch")
-    before, extra, kept = _anonymous_bytes(), 0, []
+    before, extra = _anonymous_bytes(), 0
+    kept: list[PackedMatrix] = []
     for _, matrices in read_matrices(placements, ops, DEVICE, lambda _: None):
         kept += matrices
         on_host = sum(matrix.nbytes for matrix in kept) if DEVICE.type == "cpu" else 0
@@ -66,7 +67,7 @@ def _cold_seconds(path: Path, run: Callable[[], object], runs: int = RUNS) -> fl
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory(dir=(sys.argv[1:] or [None])[0]) as folder:
+    with tempfile.TemporaryDirectory(dir=sys.argv[1] if sys.argv[1:] else None) as folder:
         path = write_hollow(Path(folder), tensors_per_shard=0)
         model = open_model(path)
         tensors = [part.tensor for p in place(model, layers=LAYERS) for part in p.slices]
@@ -84,9 +85,7 @@ def main() -> None:
         for tp in (1, 8):
             placements = place(model, tp, 0, LAYERS)
             seconds = _cold_seconds(path, lambda: _load(placements))  # noqa: B023
-            print(
-                f"one rank of {tp}: {seconds:.2f} s, {plain / seconds:.0%} of that rate (target 80%)"
-            )
+            print(f"one rank of {tp}: {seconds:.2f} s, {plain / seconds:.0%} of it (target 80%)")
         print(f"host memory beyond the weights: {extra / 1e9:.2f} GB (target 2)")
         if find_spec("sglang"):
             from sglang.srt.model_loader.weight_utils import gguf_quant_weights_iterator

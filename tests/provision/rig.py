@@ -21,12 +21,18 @@ HOST, GUEST = "192.0.2.1", "192.0.2.10"
 REPOSITORIES = f"http://{HOST}:8000"
 _HERE = Path(__file__).parent
 # These would act on the kernel, which the rig shares with the machine, or reach for a network.
-_MASKED = """systemd-sysctl.service systemd-binfmt.service proc-sys-fs-binfmt_misc.automount
+_MASKED = """
+    systemd-sysctl.service systemd-binfmt.service proc-sys-fs-binfmt_misc.automount
     systemd-pstore.service systemd-journald-audit.socket systemd-modules-load.service
-    systemd-random-seed.service sys-kernel-debug.mount sys-kernel-tracing.mount sys-kernel-config.mount
-    sys-fs-fuse-connections.mount dev-hugepages.mount modprobe@.service console-getty.service
-    lxc-net.service apt-daily.timer apt-daily-upgrade.timer fstrim.timer e2scrub_reap.service""".split()  # noqa: SIM905
-_DRIVER_TOOLS = "local/sbin/power-on local/sbin/modprobe local/sbin/modinfo local/sbin/dkms local/sbin/update-initramfs bin/nvidia-modprobe bin/nvidia-smi"
+    systemd-random-seed.service sys-kernel-debug.mount sys-kernel-tracing.mount
+    sys-kernel-config.mount sys-fs-fuse-connections.mount dev-hugepages.mount modprobe@.service
+    console-getty.service lxc-net.service apt-daily.timer apt-daily-upgrade.timer fstrim.timer
+    e2scrub_reap.service
+"""
+_DRIVER_TOOLS = """
+    local/sbin/power-on local/sbin/modprobe local/sbin/modinfo local/sbin/dkms
+    local/sbin/update-initramfs bin/nvidia-modprobe bin/nvidia-smi
+"""
 _PVE_GUESTS = """[Unit]\nAfter=lxc.service\n[Service]\nType=oneshot\nRemainAfterExit=yes
 ExecStart=/usr/sbin/pct startall\n[Install]\nWantedBy=multi-user.target\n"""
 _GUEST_MOUNTS = """lxc.mount.entry = /rig/cache rig-cache none bind,create=dir 0 0
@@ -61,7 +67,7 @@ def _copy_image(name, root):
             "etc/resolv.conf": "",
         },
     )
-    for unit in _MASKED:
+    for unit in _MASKED.split():
         (root / "etc/systemd/system" / unit).symlink_to("/dev/null")
     return root
 
@@ -227,6 +233,5 @@ class Rig:
 
     def settings(self):
         """A digest of what a playbook could have changed."""
-        return self.host(
-            "find /etc /opt /srv /usr/local /var/lib/lxc /var/lib/dpkg/status -xdev -printf '%p %s %T@\\n' | sha1sum"
-        )
+        places = "/etc /opt /srv /usr/local /var/lib/lxc /var/lib/dpkg/status"
+        return self.host(f"find {places} -xdev -printf '%p %s %T@\\n' | sha1sum")

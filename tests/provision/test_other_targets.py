@@ -29,12 +29,12 @@ def test_plain_lxc_with_someone_elses_driver_and_a_user_with_sudo(new_rig):
         "glm_server_models_dir": "/srv/a b",
     }
     with new_rig(ansible_user="admin", **variables) as rig:
-        foreign = "mkdir -p /var/lib/dkms; for k in $(uname -r) $(ls /boot | cut -c9-); do printf {} >/var/lib/dkms/nvidia-$k; done"
-        rig.host(foreign.format("550.1"))
+        kernels = "$(uname -r) $(ls /boot | cut -c9-)"
+        foreign = f"for k in {kernels}; do printf {{}} >/var/lib/dkms/nvidia-$k; done"
+        rig.host(f"mkdir /var/lib/dkms; {foreign.format('550.1')}")
         rig.refuse("Someone else installed the open driver 550.1")
-        rig.host(
-            f"{foreign.format('595.104.02')}; rm /sys/bus/pci/devices/*/driver; nvidia-modprobe; touch /run/gpu-is-busy"
-        )
+        rig.host(foreign.format("595.104.02"))
+        rig.host("rm /sys/bus/pci/devices/*/driver; nvidia-modprobe; touch /run/gpu-is-busy")
         rig.refuse("nvidia_uvm is not loaded with HMM off")
         rig.host("rm /run/gpu-is-busy")
 

@@ -19,7 +19,7 @@ ODD = 'it\'s 100% "$HOME" %h'
 MODELS = "/srv/my $models 100%"
 URL = f"http://{GUEST}:30000"
 # ENXIO comes from the kernel's side of a node, so the user got that far.
-OPENS_NODES = 'for n in 0 ctl -uvm -uvm-tools; do runuser -u glm-server -- sh -c ": <>/dev/nvidia$n" 2>&1; done; true'
+OPENS_NODES = "runuser -u glm-server -- cat /dev/nvidia* 2>&1; true"
 
 
 @pytest.fixture(scope="module")

@@ -51,6 +51,7 @@ def cuda_branches():
         Stream=lambda: stream,
         current_stream=lambda: stream,
         stream=on_stream,
+        is_current_stream_capturing=lambda: Graph.capturing is not None,
         get_device_capability=lambda *_: (12, 0),
     )
     deepseek_v2.torch = forward_mla.torch = Torch(cuda=cuda)
@@ -113,7 +114,7 @@ def _as_one_kernel(op):
 
 
 def decode_graphs():
-    """Runs each decode step as sglang's graph runner does: captured once on padding, then replayed."""
+    """Runs decode steps as sglang's graph runner does: captured on padding, then replayed."""
     from sglang.srt.model_executor.forward_context import get_attn_backend
     from sglang.srt.model_executor.runner_utils import capture_mode
     from sglang.srt.models.deepseek_v2 import DeepseekV2Model

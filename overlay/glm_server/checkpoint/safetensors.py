@@ -108,7 +108,7 @@ def _config(folder: str, stored: dict[str, Any]) -> ModelConfig:
         "rope_theta": (stored.get("rope_parameters") or stored)["rope_theta"],
         "indexer_types": tuple(stored.get("indexer_types") or _indexer_types(stored)),
     }
-    values = defaults | stored | derived
+    values: dict[str, Any] = defaults | stored | derived
     return ModelConfig(**{f.name: values[f.name] for f in dataclasses.fields(ModelConfig)})
 
 

@@ -7,6 +7,8 @@ from typing import Annotated
 
 import typer
 
+from glm_server.cli.bench_kernels import bench_kernels
+from glm_server.cli.bench_serve import bench_serve
 from glm_server.cli.check import check
 from glm_server.cli.doctor import doctor
 from glm_server.cli.inspect import inspect
@@ -29,6 +31,10 @@ app.command(context_settings={"ignore_unknown_options": True})(serve)
 for command in (inspect, plan, pull, doctor, selftest, check, kernels):
     app.command()(command)
 app.add_typer(patch, name="patch")
+bench = typer.Typer(help="Time the kernels, or a running server.", no_args_is_help=True)
+bench.command("kernels")(bench_kernels)
+bench.command("serve", context_settings={"ignore_unknown_options": True})(bench_serve)
+app.add_typer(bench, name="bench")
 
 
 def _print_version(wanted: bool) -> None:

@@ -20,7 +20,8 @@ def find_key(file: Path | None, variable: str | None, credential: str) -> str | 
         return _checked(in_environment, variable)
     if file is None:
         folder = os.environ.get("CREDENTIALS_DIRECTORY")
-        if not folder or not (file := Path(folder) / credential).exists():
+        file = Path(folder or "") / credential
+        if not folder or not file.exists():
             return None
     try:
         with file.open("rb") as source:

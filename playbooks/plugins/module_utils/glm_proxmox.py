@@ -98,7 +98,7 @@ class ProxmoxGuest:
             }
             free = (key for n in itertools.count() if (key := f"{prefix}{n}") not in current)
             wanted |= {
-                used.pop(_properties(value)[""], None) or next(free): value for value in values
+                used.pop(_properties(value)[""], "") or next(free): value for value in values
             }
             if self.is_ours():
                 changes |= {

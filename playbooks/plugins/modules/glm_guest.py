@@ -15,10 +15,10 @@ module: glm_guest
 short_description: Manage the container that serves the model
 description: See the argument spec of the role glm_server for what each setting means.
 options:
-  platform: {description: The container manager., type: str, required: true, choices: [proxmox, lxc]}
+  platform: {description: The manager., type: str, required: true, choices: [proxmox, lxc]}
   name: {description: The id on Proxmox; else the name., type: str, required: true}
-  adopt: {description: Allow changes to a container that we did not create., type: bool, default: false}
-  state: {description: The wanted state., type: str, default: started, choices: [started, queried, absent]}
+  adopt: {description: Allow changes to someone else's container., type: bool, default: false}
+  state: {description: The goal., type: str, default: started, choices: [started, queried, absent]}
   settings: {description: 'Devices, mounts, network, disk and memory.', type: dict, default: {}}
 """
 _ARGUMENTS = {

@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from demo.dialogues import CALL, HELLO, REPORT, SHRUG, SUM
-from glm_server.demo import ARITHMETIC, GREETING, WEATHER, WEATHER_TOOL
+from glm_server.demo import ARITHMETIC, DEMO_MODEL, GREETING, WEATHER, WEATHER_TOOL
 from tests.support.servers import assert_refused, run_cli
 
 ARGUMENTS = {"city": "Paris"}
@@ -157,6 +157,24 @@ def test_output_follows_a_json_schema(client):
 def test_the_name_is_stable_and_the_files_sampling_is_the_default(client, demo):
     assert [model.id for model in client.models.list()] == ["glm-5"]
     assert "{'temperature': 0.6, 'top_p': 0.8}" in demo.log
+
+
+@pytest.mark.slow
+def test_bench_serve_drives_sglangs_benchmark(demo, tmp_path):
+    sizes = ("--requests", 3, "--input-tokens", 70, "--output-tokens", 5)
+    result = run_cli(
+        "bench",
+        "serve",
+        demo.url,
+        DEMO_MODEL,
+        *sizes,
+        "--output-file",
+        tmp_path / "out",
+        GLM_SERVER_API_KEY=demo.key,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    figures = json.loads((tmp_path / "out").read_text())
+    assert (figures["completed"], figures["total_output_tokens"]) == (3, 15)
 
 
 def test_check_passes_what_the_demo_knows_and_fails_retrieval(demo):

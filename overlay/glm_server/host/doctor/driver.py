@@ -62,7 +62,7 @@ def check_nodes(root: Path) -> Finding:
     majors = {name: int(major) for major, name in re.findall(r"(?m)^\s*(\d+) (\S+)$", devices)}
     gpu_major = majors.get("nvidia", majors.get("nvidia-frontend"))
     gpus = sorted(root.glob("dev/nvidia[0-9]*")) or [root / "dev/nvidia0"]
-    nodes = dict.fromkeys([root / "dev/nvidiactl", *gpus], gpu_major)
+    nodes: dict[Path, int | None] = dict.fromkeys([root / "dev/nvidiactl", *gpus], gpu_major)
     nodes[root / "dev/nvidia-uvm"] = majors.get("nvidia-uvm")
     for node, major in nodes.items():
         if fault := _node_fault(node, major):

@@ -20,10 +20,6 @@
     glm_server_apt_packages: >-
       {{ ['dkms', __glm_server_driver_latest_headers]
          + __glm_server_host.kernels.values() | unique | map('regex_replace', '^', __glm_server_driver_headers) | list }}
-    __glm_server_driver_headers: "{{ 'proxmox' if __glm_server_host.is_proxmox else 'linux' }}-headers-"
-    __glm_server_driver_latest_headers: >-
-      {{ 'proxmox-default-headers' if __glm_server_host.is_proxmox
-         else 'linux-headers-' ~ __glm_server_host.kernels.next | regex_replace('^[0-9.]+(-[0-9]+|[+][^-]+)?-', '') }}
 
 - name: Install NVIDIA's packages
   ansible.builtin.include_role:

@@ -12,7 +12,7 @@ from ansible.errors import AnsibleError
 from ansible.plugins.connection import ssh
 
 _documentation = yaml.safe_load(ssh.DOCUMENTATION)
-_documentation["name"] = "glm_guest"
+_documentation["name"] = "glm_attach"
 _documentation["options"] |= {
     "attach": {
         "description": "The command that runs its arguments in the guest.",
@@ -24,11 +24,12 @@ _documentation["options"] |= {
         "vars": [{"name": "__host_connection"}],
     },
 }
-DOCUMENTATION = yaml.safe_dump(_documentation)
+# Ansible reads the options from this at run time; a plain assignment would have to be a literal.
+globals().update(DOCUMENTATION=yaml.safe_dump(_documentation))
 
 
 class Connection(ssh.Connection):
-    transport = "glm_guest"
+    transport = "glm_attach"
 
     def exec_command(
         self, cmd: str, in_data: bytes | None = None, sudoable: bool = True

@@ -1,0 +1,71 @@
+"""`glm-server bench serve`."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from glm_server.checkpoint.local import Model, servable
+from glm_server.checkpoint.model import GgufModel
+from glm_server.cli import options
+from glm_server.errors import Refusal
+from glm_server.host.client import Client, RequestFailed
+from glm_server.host.keys import KEY_VARIABLE, find_key
+from glm_server.hub.source import locate
+
+
+def bench_serve(
+    url: Annotated[str, typer.Argument(metavar="URL")],
+    model: options.Model,
+    flags: Annotated[list[str] | None, typer.Argument(metavar="[SGLANG FLAGS]")] = None,
+    concurrency: Annotated[int, typer.Option(min=1)] = 1,
+    requests: Annotated[int, typer.Option(min=1)] = 16,
+    input_tokens: Annotated[int, typer.Option(min=1)] = 2048,
+    output_tokens: Annotated[int, typer.Option(min=1)] = 256,
+    api_key_file: options.ApiKeyFile = None,
+) -> None:
+    """Run sglang's serving benchmark against URL: this server, or llama-server.
+
+    MODEL gives the tokenizer. Flags not listed here go to that benchmark.
+    """
+    client = Client.at(url, find_key(api_key_file, KEY_VARIABLE, "api-key"))
+    checked = servable(locate(model).read_headers())
+    try:
+        name = client.request("/v1/models", timeout=30)["data"][0]["id"]
+    except (RequestFailed, LookupError, TypeError) as error:
+        raise Refusal(client.url, f"lists no model: {error}", "check the URL and the key") from None
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer = _tokenizer_folder(checked, Path(folder))
+        settings = {
+            "backend": "vllm",  # plain /v1/completions, which both servers speak
+            "base-url": client.url,
+            "model": tokenizer,
+            "served-model-name": name,
+            "dataset-name": "random-ids",
+            "random-input-len": input_tokens,
+            "random-output-len": output_tokens,
+            "random-range-ratio": 1,
+            "num-prompts": requests,
+            "max-concurrency": concurrency,
+            "output-file": os.devnull,
+        }
+        command = [sys.executable, "-P", "-m", "sglang.benchmark.serving"]
+        command += [f"--{flag}={value}" for flag, value in settings.items()]
+        environment = os.environ | {"OPENAI_API_KEY": client.key or "none"}
+        raise typer.Exit(subprocess.run([*command, *(flags or [])], env=environment).returncode)
+
+
+def _tokenizer_folder(model: Model, scratch: Path) -> str:
+    if not isinstance(model, GgufModel):
+        return model.folder
+    model.vocabulary.build_tokenizer().save(str(scratch / "tokenizer.json"))
+    described = {"tokenizer_class": "PreTrainedTokenizerFast"}
+    (scratch / "tokenizer_config.json").write_text(json.dumps(described))
+    return str(scratch)
