@@ -76,7 +76,7 @@ def test_bf16_with_an_fp8_cache(tiny, tiny_file, tmp_path):
     with serving(tmp_path, *arguments) as server:
         within, beyond = prefill_errors(server, tiny)
         assert_holds_what_was_planned(server, *arguments)
-    print(within.median(), beyond.median())
+    # Rounding flips some top-k choices. Dense attention is off by 0.5.
     assert within.median() < 0.08
     assert beyond.median() < 0.3
 
@@ -118,5 +118,12 @@ def test_the_comparison_notices(fault, tp, spares_short_prompts, tiny, tiny_file
     with serving(tmp_path, tiny_file, *EXACTLY, "--tp", tp, probes=[fault]) as server:
         within, beyond = prefill_errors(server, tiny)
     assert is_exact(within) == spares_short_prompts
-    print(within.median(), beyond.median())
     assert beyond.median() > 0.02
+
+
+@pytest.mark.slow
+def test_a_pipeline_hands_a_selection_to_the_next_stage(tiny, tiny_file, tmp_path):
+    # A stage for each layer, so both layers that share a selection get it from another process.
+    with serving(tmp_path, tiny_file, *EXACTLY, "--pp", 4) as server:
+        assert all(map(is_exact, prefill_errors(server, tiny)))
+        assert is_exact(decode_errors(tiny, prompt(60), server.generate(prompt(60), 8)))

@@ -50,7 +50,7 @@ def test_the_stand_in_graph_does_not_follow_a_moved_buffer():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("tp", "pp"), [(4, 1), (8, 1)])
+@pytest.mark.parametrize(("tp", "pp"), [(4, 1), (8, 1), (1, 3), (1, 6)])
 def test_the_full_size_model_takes_every_tensor_and_the_planned_bytes(hollow, tmp_path, tp, pp):
     split = ("--tp", tp, "--pp", pp, "--kernels", "triton")
     with serving(

@@ -90,12 +90,18 @@ def test_it_reboots_only_on_opt_in(rig):
 
 def test_a_run_killed_halfway_converges(rig):
     environments = rig.root / "var/lib/lxc/500/rootfs/opt/glm-server/environments"
-    rig.play(kill_when=lambda: any(environments.glob("*/bin/ninja")), glm_server_allow_reboot=True)
-    rig.guest("pkill -9 -x uv || kill -9 $(grep -l ^uv$ /proc/*/comm | cut -d/ -f3)")
+    rig.play(kill_when=lambda: any(environments.glob("*/pyvenv.cfg")), glm_server_allow_reboot=True)
+    # The build in the guest dies too, as in a power cut.
+    rig.host("lxc-stop --kill -n 500")
+    assert not any(environments.glob("*/built"))
     output = rig.converge("--diff", "-v")
     assert "391" in output
     assert client(rig).key not in output
     assert_serves(rig)
+    # uv compiles no bytecode for the rig's symlinks; with it, each later start takes a third as long.
+    rig.guest(
+        "/opt/glm-server/environments/*/bin/python -c 'import sglang.srt.entrypoints.http_server, sglang.srt.models.registry'"
+    )
 
 
 def test_the_service(rig):

@@ -5,6 +5,7 @@ import copy
 import functools
 import json
 import os
+import sys
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -165,18 +166,21 @@ def decode_graphs():
 
 def on_the_meta_device():
     """Builds and places the model with no memory, writes what each rank holds, and stops."""
-    from sglang.srt.model_loader.loader import GGUFModelLoader
     from sglang.srt.runtime_context import get_parallel
 
     from glm_server.engine import loader
 
-    def load_model(self, *, model_config, device_config):
+    # Else the real loader would be hooked in already, and fill the memory with 238 GB.
+    assert "glm_server.engine.registration" not in sys.modules
+    real = loader.load_model
+
+    def load_model(stock, self, *, model_config, device_config):
         parallel, placed = get_parallel(), []
         if parallel.tp_rank == parallel.tp_size - 1:
             place = loader.place
             loader.place = lambda *arguments: placed.extend(place(*arguments)) or placed
             meta = SimpleNamespace(device="meta")
-            model = loader.load_model(None, self, model_config=model_config, device_config=meta)
+            model = real(stock, self, model_config=model_config, device_config=meta)
             facts = {
                 "bytes": bytes_under(model),
                 "tensors": sorted({part.tensor.name for p in placed for part in p.slices}),
@@ -187,4 +191,4 @@ def on_the_meta_device():
         print("Rehearsed", flush=True)
         time.sleep(600)
 
-    GGUFModelLoader.load_model = load_model
+    loader.load_model = load_model
