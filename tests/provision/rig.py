@@ -186,7 +186,7 @@ class Rig:
         return self.host(self.in_guest(script))
 
     def wait_for(self, script, seconds):
-        wait_until(lambda: self.host(script, check=False).returncode == 0, seconds, script)
+        wait_until(lambda: self.host(script, check=False).returncode == 0, seconds, script, 2)
 
     def reboot(self):
         self.host("touch /run/before-reboot; systemctl reboot", check=False)

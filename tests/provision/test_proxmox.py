@@ -98,10 +98,9 @@ def test_a_run_killed_halfway_converges(rig):
     assert "391" in output
     assert client(rig).key not in output
     assert_serves(rig)
-    # uv compiles no bytecode for the rig's symlinks; with it, each later start takes a third as long.
-    rig.guest(
-        "/opt/glm-server/environments/*/bin/python -c 'import sglang.srt.entrypoints.http_server, sglang.srt.models.registry'"
-    )
+    # uv compiles no bytecode for the rig's symlinks, and without it each later start is slow.
+    imports = "import sglang.srt.entrypoints.http_server, sglang.srt.models.registry"
+    rig.guest(f"/opt/glm-server/environments/*/bin/python -c '{imports}'")
 
 
 def test_the_service(rig):
@@ -151,7 +150,7 @@ def test_it_returns_after_a_reboot_with_another_uvm_major(rig):
 def test_it_returns_after_the_scheduler_is_killed_or_frozen(rig, signal):
     restarts = int(unit(rig, "NRestarts"))
     rig.guest(f"kill -{signal} $(grep -l ^sglang::sched /proc/[0-9]*/comm | cut -d/ -f3)")
-    wait_until(lambda: int(unit(rig, "NRestarts")) > restarts, 120, "a restart")
+    wait_until(lambda: int(unit(rig, "NRestarts")) > restarts, 120, "a restart", 2)
     assert_serves(rig)
     rig.guest("test ! -e /root/alerts")
 
