@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from glm_server.status import notify_systemd, report_refusal
+from glm_server.status import notify_systemd, report_refusal, say
 
 
 class Refusal(Exception):
@@ -49,7 +48,7 @@ def exit_on_refusal() -> Iterator[None]:
     try:
         yield
     except Refusal as refusal:
-        print(f"glm-server: {refusal}", file=sys.stderr, flush=True)
+        say(str(refusal))
         report_refusal(refusal)
         notify_systemd(STATUS=refusal)
         raise SystemExit(refusal.exit_status) from None

@@ -9,13 +9,14 @@ ATTENTION_BACKEND = "sm120_sparse_mla"
 KERNELS_VARIABLE = "GLM_SERVER_KERNELS"
 INDEX_SHARING_VARIABLE = "GLM_SERVER_INDEX_SHARING"
 OLDEST_CAPABILITY = (8, 0)
+RENDEZVOUS_SCHEME = "glm-server"
 
 
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "glm-server"
 
 
-def cpu_environment(ranks: int, kernels: str) -> dict[str, str]:
+def cpu_environment(ranks: int, kernels: str, drafts: bool) -> dict[str, str]:
     """What sglang needs to run on a CPU. Its processes read these as they import."""
     cores = ",".join(map(str, sorted(os.sched_getaffinity(0))))
     environment = {
@@ -24,4 +25,5 @@ def cpu_environment(ranks: int, kernels: str) -> dict[str, str]:
         "OMP_WAIT_POLICY": "PASSIVE",  # ranks share cores, and a spinning thread starves the rest
         "SGLANG_ROPE_CACHE_FP32": "1",
     }
-    return environment | ({"TRITON_INTERPRET": "1"} if kernels == "triton" else {})
+    # sglang's speculative worker has small Triton kernels of its own.
+    return environment | ({"TRITON_INTERPRET": "1"} if kernels == "triton" or drafts else {})

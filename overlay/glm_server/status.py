@@ -5,8 +5,14 @@ from __future__ import annotations
 import contextlib
 import os
 import socket
+import sys
 
 SUPERVISOR_SOCKET_VARIABLE = "GLM_SERVER_STATUS_SOCKET"
+
+
+def say(text: str) -> None:
+    with contextlib.suppress(OSError):  # the terminal may be gone
+        print(f"glm-server: {text}", file=sys.stderr, flush=True)
 
 
 def report_progress(phase: str) -> None:

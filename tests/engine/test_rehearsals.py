@@ -27,8 +27,8 @@ def test_cuda_branches_with_two_streams_and_replayed_graphs(tiny, tiny_file, tmp
     for ids, reply in zip(prompts, replies, strict=True):
         assert is_exact(decode_errors(tiny, ids, reply))
     replays = json.loads((tmp_path / "replays").read_text())
-    assert [3, 4] in replays
-    assert [1, 1] in replays
+    assert ["DECODE", 3, 4] in replays
+    assert ["DECODE", 1, 1] in replays
     assert (tmp_path / "two-streams").exists()
 
 
@@ -76,9 +76,18 @@ def test_the_full_size_model_takes_every_tensor_and_the_planned_bytes(hollow, tm
 @pytest.mark.slow
 def test_selftest_passes_and_writes_its_report(tmp_path):
     result = run_cli(
-        "selftest", "--device", "cpu", "--tp", 2, "--report", tmp_path / "report", timeout=900
+        "selftest",
+        "--device",
+        "cpu",
+        "--tp",
+        2,
+        "--mtp",
+        "--ram-cache",
+        "--report",
+        tmp_path / "report",
+        timeout=900,
     )
     assert result.returncode == 0, result.stdout
     report = (tmp_path / "report").read_text()
-    for phrase in ("sglang 0.5.23", "--tp=2", "7 of 7", "error"):
+    for phrase in ("sglang 0.5.23", "--tp=2", "--mtp", "7 of 7", "320 tokens came back", "error"):
         assert phrase in report

@@ -9,6 +9,7 @@ from glm_server.errors import Refusal
 from glm_server.planning.placement import Slice
 
 STORED = np.random.default_rng(0).integers(0, 256, (5, 200, 4 * 34), dtype=np.uint8)
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 @pytest.fixture
@@ -29,9 +30,9 @@ def test_the_chunks_make_up_the_slice(tensor, monkeypatch, chunk_bytes, rows, bl
     )
     expected = STORED[:, slice(*rows), 34 * blocks[0] : 34 * blocks[1]]
     joined = np.full(expected.shape, -1)
-    for chunk, data in zip(chunks, staging.stream(chunks, torch.device("cpu")), strict=True):
+    for chunk, data in zip(chunks, staging.stream(chunks, DEVICE), strict=True):
         assert chunk.rows.start % PACKED_ROWS == 0
-        joined[np.ix_(chunk.matrices, chunk.rows)] = data.numpy()
+        joined[np.ix_(chunk.matrices, chunk.rows)] = data.cpu().numpy()
     assert (joined == expected).all()
 
 
@@ -39,4 +40,4 @@ def test_a_file_that_shrinks_is_named(tensor, tmp_path):
     (tmp_path / "file").write_bytes(bytes(1000))
     chunks = staging.chunks_of(Slice(tensor, range(200), range(128), 5))
     with pytest.raises(Refusal, match="shrank"):
-        list(staging.stream(chunks, torch.device("cpu")))
+        list(staging.stream(chunks, DEVICE))

@@ -43,16 +43,16 @@ def bytes_under(*roots):
 def _record_memory():
     from glm_server.engine.attention import SparseMlaBackend
 
+    runners = {}  # a draft has a runner of its own
+
     def record(backend, runner, *rest):
-        pool = runner.token_to_kv_pool
+        runners[id(runner)] = runner
         held = {
-            "weights": bytes_under(runner.model),
-            "cache": bytes_under(vars(pool)),
-            "tokens": pool.size,
+            "weights": bytes_under(*(each.model for each in runners.values())),
+            "cache": bytes_under(*(vars(each.token_to_kv_pool) for each in runners.values())),
+            "tokens": runner.token_to_kv_pool.size,
         }
-        Path(os.environ["PROBE_FOLDER"], f"held-{os.getpid()}-{id(runner)}.json").write_text(
-            json.dumps(held)
-        )
+        Path(os.environ["PROBE_FOLDER"], f"held-{os.getpid()}.json").write_text(json.dumps(held))
         return backend, runner, *rest
 
     _before(SparseMlaBackend, "__init__", record)
@@ -85,3 +85,9 @@ def same_slice_on_every_rank():
         return _Cutter(cutter.model, cutter.tp, 0, cutter.block, cutter.module), name
 
     _before(_Cutter, "columns", columns)
+
+
+def index_keys_stay_behind():
+    from sglang.srt.mem_cache.pool_host.dsa import DSAIndexerPoolHost
+
+    DSAIndexerPoolHost.load_to_device_per_layer = lambda *_, **__: None

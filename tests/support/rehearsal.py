@@ -101,6 +101,8 @@ class Graph(TorchDispatchMode):
             ):
                 if isinstance(old, torch.Tensor) and old is not new:
                     old.copy_(new)
+                elif isinstance(new, torch.ScriptObject):  # a collective, which gloo only starts
+                    new.wait()
 
 
 def _as_one_kernel(op):
@@ -115,9 +117,8 @@ def _as_one_kernel(op):
 
 
 def decode_graphs():
-    """Runs decode steps as sglang's graph runner does: captured on padding, then replayed."""
-    from sglang.srt.model_executor.forward_context import get_attn_backend
-    from sglang.srt.model_executor.runner_utils import capture_mode
+    """Runs steps as sglang's graph runners do: captured on padding, then replayed."""
+    from sglang.srt.models.deepseek_nextn import DeepseekModelNextN
     from sglang.srt.models.deepseek_v2 import DeepseekV2Model
 
     from glm_server.kernels import reference
@@ -125,15 +126,31 @@ def decode_graphs():
 
     for name in (name for name in vars(Ops) if not name.startswith("_")):
         setattr(reference, name, _as_one_kernel(getattr(reference, name)))
-    eager, graphs, replays = DeepseekV2Model.forward, {}, []
-    fields = ("input_ids", "positions", "out_cache_loc", "req_pool_indices", "seq_lens")
+    DeepseekV2Model.forward = _replayed(DeepseekV2Model.forward, "replays")
+    DeepseekModelNextN.forward = _replayed(DeepseekModelNextN.forward, "draft-replays")
+
+
+def _inputs(batch):
+    """What a runner keeps in static buffers, as (owner, field)."""
+    names = ("input_ids", "positions", "out_cache_loc", "req_pool_indices", "seq_lens")
+    is_draft = batch.spec_info is not None and not batch.forward_mode.is_target_verify()
+    return [(batch, name) for name in names] + [(batch.spec_info, "hidden_states")] * is_draft
+
+
+def _replayed(eager, note):
+    from sglang.srt.model_executor.forward_context import get_attn_backend
+    from sglang.srt.model_executor.runner_utils import capture_mode
+
+    graphs, replays = {}, []
 
     def capture(model, batch, size):
         static = copy.copy(batch)
+        static.spec_info = copy.copy(batch.spec_info)
         static.batch_size, static.seq_lens_cpu = size, torch.ones(size, dtype=torch.int64)
-        for name in fields:
-            value = getattr(batch, name)
-            setattr(static, name, value.new_zeros(size * len(value) // batch.batch_size))
+        for owner, name in _inputs(static):
+            value = getattr(owner, name)
+            rows = size * len(value) // batch.batch_size
+            setattr(owner, name, value.new_zeros(rows, *value.shape[1:]))
 
         def run():
             get_attn_backend().init_forward_metadata_in_graph(static)
@@ -147,21 +164,22 @@ def decode_graphs():
 
     @functools.wraps(eager)
     def forward(model, input_ids, positions, batch, *rest):
-        if not (batch.forward_mode.is_decode() or batch.forward_mode.is_target_verify()):
+        mode = batch.forward_mode
+        if not (mode.is_decode() or mode.is_target_verify() or mode.is_draft_extend_v2()):
             return eager(model, input_ids, positions, batch, *rest)
         size = min(size for size in CAPTURED_SIZES if size >= batch.batch_size)
-        graph, static, output = graphs.get(size) or graphs.setdefault(
-            size, capture(model, batch, size)
-        )
-        for name in fields:
-            getattr(static, name).zero_()[: len(getattr(batch, name))] = getattr(batch, name)
+        if (mode, size) not in graphs:
+            graphs[mode, size] = capture(model, batch, size)
+        graph, static, output = graphs[mode, size]
+        for buffer, field in zip(_inputs(static), _inputs(batch), strict=True):
+            getattr(*buffer).zero_()[: len(getattr(*field))] = getattr(*field)
         get_attn_backend().init_forward_metadata_out_graph(static)
         graph.replay()
-        replays.append([batch.batch_size, size])
-        _note("replays", replays)
+        replays.append([mode.name, batch.batch_size, size])
+        _note(note, replays)
         return output[: len(input_ids)].clone()
 
-    DeepseekV2Model.forward = forward
+    return forward
 
 
 def on_the_meta_device():

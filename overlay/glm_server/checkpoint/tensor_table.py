@@ -17,20 +17,28 @@ Shape = tuple[int, ...]
 def check_tensors(gguf: GgufSet, config: ModelConfig) -> dict[str, str]:
     """Refuse a missing, misshapen or unknown tensor. Returns why each unused one is skipped."""
     expected = _expected_shapes(config, gguf.tensors)
-    missing = [name for name in expected if name not in gguf.tensors]
-    if missing:
-        more = f" (and {len(missing) - 1} more)" if len(missing) > 1 else ""
-        raise Refusal(gguf.files[0], f"the tensor {missing[0]} is missing{more}", CONVERT_AGAIN)
-    for name, shape in expected.items():
-        tensor = gguf.tensors[name]
-        if tensor.shape != shape:
-            cause = f"tensor {name} has the shape {tensor.shape}; the metadata calls for {shape}"
-            raise Refusal(tensor.file, cause, CONVERT_AGAIN)
+    _check_shapes(gguf.files[0], gguf.tensors, expected)
     return {
         name: _reason_to_skip(tensor, config)
         for name, tensor in gguf.tensors.items()
         if name not in expected
     }
+
+
+def check_nextn(file: str, tensors: Mapping[str, TensorInfo], config: ModelConfig) -> None:
+    """Only drafting needs the NextN block, so only drafting is refused for a faulty one."""
+    _check_shapes(file, tensors, _layer(config, config.num_hidden_layers, tensors))
+
+
+def _check_shapes(file: str, tensors: Mapping[str, TensorInfo], expected: dict[str, Shape]) -> None:
+    missing = [name for name in expected if name not in tensors]
+    if missing:
+        more = f" (and {len(missing) - 1} more)" if len(missing) > 1 else ""
+        raise Refusal(file, f"the tensor {missing[0]} is missing{more}", CONVERT_AGAIN)
+    for name, shape in expected.items():
+        if (tensor := tensors[name]).shape != shape:
+            cause = f"tensor {name} has the shape {tensor.shape}; the metadata calls for {shape}"
+            raise Refusal(tensor.file, cause, CONVERT_AGAIN)
 
 
 def _expected_shapes(config: ModelConfig, present: Mapping[str, TensorInfo]) -> dict[str, Shape]:
@@ -41,16 +49,25 @@ def _expected_shapes(config: ModelConfig, present: Mapping[str, TensorInfo]) -> 
     if not config.tie_word_embeddings:
         shapes["output.weight"] = shapes["token_embd.weight"]
     for layer in range(config.num_hidden_layers):
-        block = f"blk.{layer}."
-        own = _attention(config) | _key_value_expansion(config, block, present)
-        if config.runs_indexer(layer):
-            own |= _indexer(config)
-        if layer < config.first_k_dense_replace:
-            own |= _feed_forward("", (config.intermediate_size, config.hidden_size))
-        else:
-            own |= _experts(config, fused=f"{block}ffn_gate_up_exps.weight" in present)
-        shapes |= {block + name: shape for name, shape in own.items()}
+        shapes |= _layer(config, layer, present)
     return shapes
+
+
+def _layer(config: ModelConfig, layer: int, present: Mapping[str, TensorInfo]) -> dict[str, Shape]:
+    block, hidden = f"blk.{layer}.", config.hidden_size
+    own = _attention(config) | _key_value_expansion(config, block, present)
+    if config.runs_indexer(layer):
+        own |= _indexer(config)
+    if layer < config.first_k_dense_replace:
+        own |= _feed_forward("", (config.intermediate_size, hidden))
+    else:
+        own |= _experts(config, fused=f"{block}ffn_gate_up_exps.weight" in present)
+    if layer == config.num_hidden_layers:
+        own |= {
+            f"nextn.{name}.weight": (hidden,) for name in ("enorm", "hnorm", "shared_head_norm")
+        }
+        own["nextn.eh_proj.weight"] = (hidden, 2 * hidden)
+    return {block + name: shape for name, shape in own.items()}
 
 
 def _attention(config: ModelConfig) -> dict[str, Shape]:

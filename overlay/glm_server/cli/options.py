@@ -45,6 +45,7 @@ IndexSharing = Annotated[
     str, Option(help="Layers that run an indexer: auto, none, or F (runs) or S (shares) for each.")
 ]
 PrefillChunk = Annotated[int, Option(min=PAGE_TOKENS, help="Prompt tokens in one step.")]
+Mtp = Annotated[bool, Option("--mtp", help="Draft tokens with the model's NextN block.")]
 ApiKeyFile = Annotated[
     Path | None,
     Option(readable=False, help="A file that holds the API key. Default: $GLM_SERVER_API_KEY."),
@@ -65,6 +66,8 @@ def workload(
     kernels: str,
     prefill_chunk: int,
     requests: int,
+    mtp: bool,
+    hosts: int = 1,
 ) -> Workload:
     float32, cache = dtype.lower() in _FP32, kv_cache_dtype.lower()
     if dtype.lower() not in _BF16 and not (float32 and on_cpu):
@@ -79,6 +82,7 @@ def workload(
     return Workload(
         tp=tp,
         pp=pp,
+        hosts=hosts,
         context=None if context is None else parse_tokens(context),
         fp8_cache=cache in _FP8,
         float32=float32,
@@ -86,4 +90,5 @@ def workload(
         repacked=kernels == "triton" or (kernels == "auto" and not on_cpu),
         prefill_chunk=prefill_chunk,
         requests=requests,
+        mtp=mtp,
     )

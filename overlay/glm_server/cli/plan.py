@@ -30,6 +30,7 @@ def plan(
     pp: options.Pp = None,
     context: options.Context = None,
     kv_cache_dtype: options.CacheDtype = "auto",
+    mtp: options.Mtp = False,
     device: options.Device = "auto",
     dtype: options.Dtype = "bfloat16",
     kernels: options.Kernels = "auto",
@@ -54,6 +55,7 @@ def plan(
         kernels=kernels,
         prefill_chunk=chunked_prefill_size,
         requests=max_running_requests,
+        mtp=mtp,
     )
 
     def planned(checked: Model) -> Plan:

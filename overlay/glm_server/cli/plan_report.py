@@ -45,6 +45,7 @@ def facts_of(plan: Plan) -> Facts:
             "memory_bytes": list(plan.cards),
             "dtype": "float32" if load.float32 else "bfloat16",
             "kv_cache_dtype": "fp8_e4m3" if load.fp8_cache else "auto",
+            "mtp": load.mtp,
             "index_sharing": str(plan.model.sharing),
             "chunked_prefill_size": load.prefill_chunk,
             "max_running_requests": load.requests,

@@ -29,6 +29,10 @@ def selftest(
     tp: options.Tp = None,
     device: options.Device = "auto",
     kv_cache_dtype: options.CacheDtype = "auto",
+    mtp: options.Mtp = False,
+    ram_cache: Annotated[
+        bool, typer.Option("--ram-cache", help="Test the second cache tier too.")
+    ] = False,
     report_file: Annotated[
         Path | None, typer.Option("--report", help="Where to write the report.")
     ] = None,
@@ -36,11 +40,11 @@ def selftest(
 ) -> None:
     """Test each kernel and its graph replay, then serve the demo. Exits with 1 on a failure."""
     machine = Machine.detect(device)
-    planned = machine.plan(
-        servable(locate(model or str(DEMO_MODEL)).read_headers()), Workload(tp=tp), only_free=False
-    )
+    checked = servable(locate(model or str(DEMO_MODEL)).read_headers())
+    planned = machine.plan(checked, Workload(tp=tp, mtp=mtp), only_free=False)
     flags = [f"--device={device}", f"--tp={planned.tp}", f"--pp={min(planned.pp, 2)}"]
     flags += [f"--kv-cache-dtype={kv_cache_dtype}", "--context=8k", "--max-running-requests=8"]
+    flags += ["--mtp"] * mtp
     path = report_file or cache_folder() / "selftest.txt"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -48,7 +52,8 @@ def selftest(
     except OSError as error:
         raise Refusal(path, f"cannot be written: {error.strerror}", "give --report") from None
 
-    shown, kept = itertools.tee(itertools.chain(check_kernels(machine), check_demo(flags)))
+    findings = itertools.chain(check_kernels(machine), check_demo(flags, second_tier=ram_cache))
+    shown, kept = itertools.tee(findings)
     status = report(shown, as_json)
     path.write_text("\n".join([*describe(machine), "", *map(str, kept), ""]))
     print(f"{'FAILED' if status else 'Passed'}. The report is {path}", file=sys.stderr)

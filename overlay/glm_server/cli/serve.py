@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import json
 import shlex
-import sys
 import tempfile
-from dataclasses import replace
+from dataclasses import asdict, replace
+from importlib import metadata
 from pathlib import Path
 from typing import Annotated
 
@@ -14,7 +14,7 @@ import typer
 from typer import Option
 
 from glm_server.access import Access
-from glm_server.checkpoint.local import read_local, servable
+from glm_server.checkpoint.local import Model, read_local, servable
 from glm_server.cli import options
 from glm_server.cli.pull import pull_remote
 from glm_server.demo import DEMO_MODEL, GREETING
@@ -22,8 +22,10 @@ from glm_server.errors import Refusal
 from glm_server.host.address import Address
 from glm_server.host.admission import Machine
 from glm_server.host.client import Client
+from glm_server.host.cluster import DEFAULT_PORT, Cluster, Link
 from glm_server.host.keys import KEY_VARIABLE, MAKE_ONE, find_key
 from glm_server.host.launch import Launch
+from glm_server.host.ram_cache import check_room
 from glm_server.host.supervisor import Deadlines, Supervisor
 from glm_server.host.toolchain import link_toolkit
 from glm_server.hub.names import hub_name
@@ -31,6 +33,8 @@ from glm_server.hub.source import Remote, locate
 from glm_server.patching.apply import set_patched
 from glm_server.patching.pins import check_pins
 from glm_server.planning.budget import Workload
+from glm_server.planning.sizes import parse_bytes
+from glm_server.status import say
 
 _Words = Annotated[
     list[str] | None, typer.Argument(metavar="[MODEL] [SGLANG FLAGS]", help=options.MODEL_HELP)
@@ -54,6 +58,20 @@ def serve(
     pp: options.Pp = None,
     context: options.Context = None,
     kv_cache_dtype: options.CacheDtype = "auto",
+    mtp: options.Mtp = False,
+    ram_cache: Annotated[
+        str | None, Option(metavar="SIZE", help="A second cache tier in RAM, such as 256GiB.")
+    ] = None,
+    hosts: Annotated[
+        str | None,
+        Option(metavar="IP,IP", help="Spread over these hosts. The first one serves the API."),
+    ] = None,
+    cluster_interface: Annotated[
+        str | None, Option(help="With --hosts: the only interface that internal ports open on.")
+    ] = None,
+    cluster_port: Annotated[
+        int, Option(min=1, max=65534, help="The hosts meet on this port and the next.")
+    ] = DEFAULT_PORT,
     dtype: options.Dtype = "bfloat16",
     kernels: options.Kernels = "auto",
     index_sharing: options.IndexSharing = "auto",
@@ -76,6 +94,8 @@ def serve(
     source = locate(model or str(DEMO_MODEL))
     checked = servable(source.read_headers(), index_sharing)
     machine = Machine.detect(device)
+    cluster = Cluster.named(hosts, cluster_interface, cluster_port)
+    tier_bytes = parse_bytes(ram_cache, "--ram-cache") if ram_cache else 0
     load = options.workload(
         on_cpu=not machine.gpus,
         tp=tp,
@@ -86,37 +106,72 @@ def serve(
         kernels=kernels,
         prefill_chunk=chunked_prefill_size,
         requests=max_running_requests,
+        mtp=mtp,
+        hosts=cluster.size,
     )
-    address = Address.resolve(host, port)
+    # The other hosts serve nothing but sglang's health route.
+    address = Address.resolve("127.0.0.1" if cluster.rank else host, port)
     access = _access(address, api_key_file, admin_key_file, cors_origin or [])
     check_pins()
-    if not dry_run:
-        address.check_free()
-    plan = machine.admit(checked, load, force=force)
-    if isinstance(source, Remote) and not dry_run:
-        plan = replace(plan, model=servable(read_local(pull_remote(source)), index_sharing))
-    launch = Launch(plan, address, kernels, index_sharing, sglang_flags)
-    if dry_run:
-        _print_command(launch)
-        return
 
-    name = Path(plan.model.files[0]).name if model else "the demo, a tiny model that recites"
-    _say(f"Starting {name} on {machine}: --tp {plan.tp} --pp {plan.pp} --context {launch.context}")
-    set_patched(True)
-    if machine.gpus:
-        link_toolkit()
-    serving = f"Serving {name} at http://{address}"
-    client = Client(address.local_url, access.key)
+    def admitted() -> Launch:
+        plan = machine.admit(checked, load, force=force)
+        return Launch(plan, address, kernels, index_sharing, sglang_flags, cluster, tier_bytes)
+
+    if dry_run:
+        _print_command(admitted())
+        return
+    address.check_free()
+    if tier_bytes:
+        check_room(tier_bytes)
+    if isinstance(source, Remote):
+        admitted()  # before hours of download
+        checked = servable(read_local(pull_remote(source)), index_sharing)
+    setup = _setup(checked, load, kernels=kernels, flags=sglang_flags, ram_cache=tier_bytes)
+    memories, links = cluster.meet(setup, machine.memory(), start_timeout)
+    machine = replace(machine, hosts=memories)
+    launch = admitted()
+
+    name = Path(checked.files[0]).name if model else "the demo, a tiny model that recites"
     is_interpreted = load.on_cpu and kernels == "triton"  # one step can take minutes
     stall_timeout = max(stall_timeout, start_timeout) if is_interpreted else stall_timeout
     deadlines = Deadlines(start_timeout, stall_timeout, drain_timeout)
+    raise typer.Exit(_run(launch, name, machine, access, deadlines, links))
+
+
+def _setup(model: Model, load: Workload, **choices: object) -> dict[str, object]:
+    """What must be the same on every host."""
+    stored = sum(tensor.bytes for tensor in model.tensors.values())
+    release = {"release": metadata.version("glm-server")}
+    facts = {"model": f"{len(model.tensors)} tensors of {stored} bytes", **asdict(model.config)}
+    return {name: str(value) for name, value in (release | facts | asdict(load) | choices).items()}
+
+
+def _run(
+    launch: Launch,
+    name: str,
+    machine: Machine,
+    access: Access,
+    deadlines: Deadlines,
+    links: list[Link],
+) -> int:
+    plan, cluster, command = launch.plan, launch.cluster, launch.command()
+    say(f"Starting {name} on {machine}: --tp {plan.tp} --pp {plan.pp} --context {launch.context}")
+    set_patched(True)
+    if machine.gpus:
+        link_toolkit()
+    if cluster.rank:
+        client, serving = None, f"Serving {name} for {cluster.addresses[0]}, which has the API"
+    else:
+        client = Client(launch.address.local_url, access.key)
+        serving = f"Serving {name} at http://{launch.address}"
     supervisor = Supervisor(
-        client, deadlines, launch.warm_up, serving, lambda: _announce(serving, client)
+        client, deadlines, launch.warm_up, serving, lambda: _announce(serving, client), links
     )
     with tempfile.TemporaryDirectory(prefix="glm-server-") as folder:
         scratch = Path(folder)
         environment = launch.environment(scratch) | access.hand_over(scratch)
-        raise typer.Exit(supervisor.run(launch.command(), environment, scratch))
+        return supervisor.run(command, environment, scratch)
 
 
 def _access(
@@ -149,17 +204,17 @@ def _split(words: list[str]) -> tuple[str | None, tuple[str, ...]]:
     return model, tuple(flags)
 
 
-def _say(text: str) -> None:
-    print(f"glm-server: {text}", file=sys.stderr, flush=True)
-
-
 def _print_command(launch: Launch) -> None:
+    command = launch.command()
     for name, value in launch.environment(Path(tempfile.gettempdir()) / "glm-server-XXXX").items():
         print(f"{name}={shlex.quote(value)} \\")
-    print(shlex.join(launch.command()).replace(" --", " \\\n  --"))
+    print(shlex.join(command).replace(" --", " \\\n  --"))
 
 
-def _announce(serving: str, client: Client) -> None:
+def _announce(serving: str, client: Client | None) -> None:
+    if client is None:
+        say(serving)
+        return
     body = json.dumps({"messages": [{"role": "user", "content": GREETING}]})
     headers = '-H "Content-Type: application/json"'
     headers += ' -H "Authorization: Bearer $KEY"' if client.key else ""

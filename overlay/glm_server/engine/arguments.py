@@ -16,7 +16,7 @@ from glm_server.engine.device_ops import kernels_kind
 from glm_server.engine.gguf_files import glm_model
 from glm_server.errors import Refusal, exit_on_refusal, refuse_if_any
 from glm_server.patching.apply import require_patches
-from glm_server.planning.splits import check_split
+from glm_server.planning.splits import check_drafting, check_split
 from glm_server.settings import ATTENTION_BACKEND, OLDEST_CAPABILITY, cpu_environment
 
 Step = Callable[[Any], None]
@@ -38,7 +38,8 @@ _BACKEND_NEEDS = {
     "enable_torch_compile": False,
     "enable_unified_memory": False,
     "disaggregation_mode": "null",
-    "speculative_algorithm": None,
+    "speculative_token_map": None,
+    "speculative_use_rejection_sampling": False,
 }
 _GGUF_NEEDS = {
     "tokenizer_worker_num": 1,
@@ -90,7 +91,11 @@ def choose_defaults(server_args: Any, stock: Step) -> None:
         or kernels_kind() == "torch",
     )
     if on_cpu:
-        for name, value in cpu_environment(args.tp_size * args.pp_size, kernels_kind()).items():
+        # The only way of copying to a second tier that has a torch form.
+        tier = {"hicache_io_backend": "direct", "hicache_mem_layout": "layer_first"}
+        declare_resolution(server_args, "glm_server", **tier)
+        ranks, drafts = args.tp_size * args.pp_size, args.speculative_algorithm is not None
+        for name, value in cpu_environment(ranks, kernels_kind(), drafts).items():
             os.environ.setdefault(name, value)
 
 
@@ -117,6 +122,8 @@ def refuse_unsupported(server_args: Any, stock: Step) -> None:
     reasons: dict[str, Refusal] = {}
     if gguf := glm_model(args.model_path):
         check_split(gguf, args.tp_size)
+        if args.speculative_algorithm:
+            check_drafting(gguf, args.tp_size, args.pp_size)
         reasons |= {r.subject: r for r in _unmet(args, _GGUF_NEEDS, "a GLM-5 GGUF")}
     if args.attention_backend == ATTENTION_BACKEND:
         reasons |= {r.subject: r for r in _backend_reasons(args, model_config_of(server_args))}
@@ -133,6 +140,14 @@ def _unmet(args: Any, needs: dict[str, Any], who: str) -> Iterator[Refusal]:
 
 def _backend_reasons(args: Any, model_config: Any) -> Iterator[Refusal]:
     yield from _unmet(args, _BACKEND_NEEDS, ATTENTION_BACKEND)
+    drafting = (
+        args.speculative_algorithm,
+        args.speculative_eagle_topk,
+        args.speculative_draft_model_path,
+    )
+    if args.speculative_algorithm and drafting != ("EAGLE", 1, args.model_path):
+        cause = f"{ATTENTION_BACKEND} drafts one chain, with the model's own NextN block"
+        yield Refusal(f"--speculative-algorithm {args.speculative_algorithm}", cause, "use --mtp")
     graphs = args.cuda_graph_config
     if graphs.prefill.backend != Backend.DISABLED:
         cause = f"{ATTENTION_BACKEND} would replay stale metadata in them"
@@ -145,6 +160,8 @@ def _backend_reasons(args: Any, model_config: Any) -> Iterator[Refusal]:
     if args.kv_cache_dtype not in ("auto", "fp8_e4m3", *own_type):
         cause = "not a cache type that the kernels read at this --dtype"
         yield Refusal(f"--kv-cache-dtype {args.kv_cache_dtype}", cause, "use auto or fp8_e4m3")
+    if model_config.dtype == torch.float32 and args.enable_hierarchical_cache:
+        yield Refusal("--ram-cache", "cannot hold float32 index keys", "leave --dtype out")
     if model_config.dtype == torch.float16:
         yield Refusal("--dtype float16", "this model's activations overflow it", "use bfloat16")
     if args.device == "cuda":

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend, SharedReadEnds
+from sglang.srt.layers.attention.verify_mask import maybe_create_verify_mask
 from sglang.srt.runtime_context import get_spec
 from torch import Tensor, nn
 
@@ -25,6 +26,8 @@ class _Step:
 
 
 class SparseMlaBackend(AttentionBackend):
+    supports_draft_extend_graph = True
+
     def __init__(self, runner: Any) -> None:
         super().__init__()
         self.token_to_kv_pool = runner.token_to_kv_pool
@@ -32,11 +35,25 @@ class SparseMlaBackend(AttentionBackend):
         self.kv_cache_dtype = runner.kv_cache_dtype
         self.max_context_len = self.req_to_token_pool.req_to_token.shape[1]
         self._drafts = get_spec().speculative_num_draft_tokens or 0
+        # A chain of drafts needs no mask. With none, sglang fills one of the context's length.
+        self._unread_mask = maybe_create_verify_mask(
+            is_draft_runner=runner.is_draft_worker,
+            skip_prefill=False,
+            max_bs=len(self.req_to_token_pool.req_to_token),
+            max_context_len=self.max_context_len,
+            num_draft_tokens=self._drafts,
+            device=runner.device,
+            is_read=False,
+        )
         self._is_fp8 = runner.kv_cache_dtype == torch.float8_e4m3fn
         report_progress("Warming up")
         width = self.token_to_kv_pool.kv_cache_dim
         if width != (FP8_ROW_BYTES if self._is_fp8 else KV_LORA_RANK + ROPE_DIM):
             raise RuntimeError(f"the kernels cannot read {runner.kv_cache_dtype} rows of {width}")
+
+    @property
+    def verify_mask(self) -> Any:
+        return self._unread_mask
 
     def support_triton(self) -> bool:
         return torch.cuda.is_available()
@@ -47,13 +64,10 @@ class SparseMlaBackend(AttentionBackend):
 
     def init_forward_metadata(self, forward_batch: Any) -> None:
         lengths = forward_batch.seq_lens_cpu
-        if lengths is None or not len(lengths):
-            self._begin_step(forward_batch, self.max_context_len)
-        else:
-            # Draft tokens lie past the stated lengths.
-            self._begin_step(
-                forward_batch, min(int(lengths.max()) + self._drafts, self.max_context_len)
-            )
+        is_known = lengths is not None and len(lengths)
+        # Draft tokens lie past the stated lengths.
+        longest = int(lengths.max()) + self._drafts if is_known else self.max_context_len
+        self._begin_step(forward_batch, min(longest, self.max_context_len))
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
         """None is needed: a graph derives all its metadata from the runner's own static buffers."""
@@ -68,6 +82,9 @@ class SparseMlaBackend(AttentionBackend):
     def init_forward_metadata_in_graph(self, forward_batch: Any) -> None:
         # Only a bound: the kernels read each request's real length on the device.
         self._begin_step(forward_batch, self.max_context_len)
+
+    def update_verify_buffers_to_fill_after_draft(self, spec_info: Any, cuda_graph_bs: Any) -> None:
+        """None depend on the drafts: a chain needs no mask."""
 
     def _begin_step(self, batch: Any, max_length: int) -> None:
         mode, requests = batch.forward_mode, batch.req_pool_indices

@@ -14,12 +14,11 @@ from sglang.srt.model_loader.utils import set_default_torch_dtype
 from sglang.srt.runtime_context import get_parallel
 from torch import nn
 
-from glm_server.checkpoint.model import GgufModel
 from glm_server.engine.device_ops import ops
 from glm_server.engine.gguf_files import glm_model
 from glm_server.engine.matrices import read_matrices
 from glm_server.kernels.ops import PackedMatrix
-from glm_server.planning.placement import Placement, Storage, place
+from glm_server.planning.placement import Placement, Storage, place, place_draft
 from glm_server.status import report_progress
 
 _log = logging.getLogger(__name__)
@@ -37,7 +36,17 @@ def load_model(
     device = torch.device(device_config.device)
     with set_default_torch_dtype(model_config.dtype), device:
         model = _initialize_model(model_config, loader.load_config, PackedConfig())
-    embedding = model.model.embed_tokens
+    embedding, parallel = model.model.embed_tokens, get_parallel()
+    if model_config.is_draft_model:
+        model.model.embed_tokens = model.lm_head = None  # it gets the target's
+        placements = place_draft(gguf, parallel.tp_size, parallel.tp_rank)
+    else:
+        layers = range(model.start_layer, model.end_layer)
+        placements = place(gguf, parallel.tp_size, parallel.tp_rank, layers)
+        if parallel.tp_rank == 0:
+            _log.info("Index sharing: %s", gguf.sharing)
+            for reason, count in Counter(gguf.skipped.values()).items():
+                _log.info("Skipping %d tensors: %s", count, reason)
     if hasattr(embedding, "weight"):
         # The model builds its embedding without the quant config.
         rows, columns = embedding.weight.shape
@@ -46,22 +55,17 @@ def load_model(
         embedding.quant_method.create_weights(
             embedding, columns, [rows], columns, rows, model_config.dtype
         )
-    _fill(model, gguf, device, model_config.dtype)
+    _fill(model, placements, device, model_config.dtype)
     fuse_feed_forwards(model)
     return model.eval()
 
 
 @torch.no_grad()
-def _fill(model: Any, gguf: GgufModel, device: torch.device, dtype: torch.dtype) -> None:
-    parallel = get_parallel()
-    layers = range(model.start_layer, model.end_layer)
-    placements = place(gguf, parallel.tp_size, parallel.tp_rank, layers)
+def _fill(
+    model: Any, placements: list[Placement], device: torch.device, dtype: torch.dtype
+) -> None:
     _check_coverage(model, placements)
-    progress = _Progress(placements, quiet=parallel.tp_rank > 0)
-    if parallel.tp_rank == 0:
-        _log.info("Index sharing: %s", gguf.sharing)
-        for reason, count in Counter(gguf.skipped.values()).items():
-            _log.info("Skipping %d tensors: %s", count, reason)
+    progress = _Progress(placements, quiet=get_parallel().tp_rank > 0)
     for placement, matrices in read_matrices(placements, ops(), device, progress.advance):
         if placement.storage is Storage.PACKED:
             _attach(model.get_submodule(placement.target), placement, matrices)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from sglang.srt import platforms
 from sglang.srt.arg_groups import choices
 from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 from sglang.srt.layers.attention.attention_registry import register_attention_backend
@@ -14,8 +15,17 @@ from sglang.srt.models.deepseek_common.attention_forward_methods import AttnForw
 from sglang.srt.models.deepseek_common.utils import FORWARD_ABSORB_CORE_ATTENTION_BACKENDS
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-from glm_server.engine import arguments, gguf_files, loader
+from glm_server.engine import (
+    arguments,
+    cpu_speculation,
+    cpu_transfers,
+    gguf_files,
+    loader,
+    rendezvous,
+    speculation,
+)
 from glm_server.engine.attention import SparseMlaBackend
+from glm_server.engine.cpu_platform import PortableCpu
 from glm_server.engine.indexer import Indexer
 from glm_server.settings import ATTENTION_BACKEND
 
@@ -50,7 +60,11 @@ def register_all(*, patched: bool) -> None:
     FORWARD_ABSORB_CORE_ATTENTION_BACKENDS.append(ATTENTION_BACKEND)
     register_resolution_hook("handle_missing_default_values")(arguments.choose_defaults)
     register_resolution_hook("handle_other_validations")(arguments.refuse_unsupported)
-    wrap(_WRAPPERS)
+    rendezvous.register()
+    wrap(_WRAPPERS | speculation.WRAPPERS)
+    if isinstance(platforms.current_platform, PortableCpu):
+        cpu_speculation.install()
+        cpu_transfers.install()
 
 
 def wrap(wrappers: dict[str, Callable[..., Any]]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import psutil
@@ -15,10 +16,13 @@ from glm_server.planning.plan import Plan, make_plan
 from glm_server.planning.remedies import remedies_for, shortfall_of
 from glm_server.planning.sizes import format_bytes
 
+Memory = Sequence[Sequence[int]]  # the total and free bytes of each card, or of the RAM
+
 
 @dataclass(frozen=True)
 class Machine:
     gpus: tuple[Gpu, ...]  # none: the CPU
+    hosts: Sequence[Memory] = ()  # of every host; until they have met, each is taken for this one
 
     @classmethod
     def detect(cls, device: str) -> Machine:
@@ -32,14 +36,21 @@ class Machine:
         names = sorted({gpu.name for gpu in self.gpus})
         return f"{len(self.gpus)} x {', '.join(names)}" if names else "the CPU, with no GPU"
 
+    def memory(self) -> Memory:
+        ram = psutil.virtual_memory()
+        cards = [(gpu.total_bytes, gpu.free_bytes) for gpu in self.gpus]
+        return cards or [(ram.total, ram.available)]
+
     def plan(self, model: Model, load: Workload, *, only_free: bool) -> Plan:
+        memories = self.hosts or [self.memory()] * load.hosts
+        hosts = [[free if only_free else total for total, free in host] for host in memories]
         if self.gpus:
-            cards = [gpu.free_bytes if only_free else gpu.total_bytes for gpu in self.gpus]
-            return make_plan(model, cards, load)
-        load = replace(load, tp=load.tp or 1, on_cpu=True)
-        ranks, memory = (load.tp or 1) * (load.pp or 1), psutil.virtual_memory()
-        share = (memory.available if only_free else memory.total) // ranks
-        return make_plan(model, [share] * ranks, load)
+            each = min(map(len, hosts))
+            return make_plan(model, [card for host in hosts for card in host[:each]], load)
+        tp = load.tp or 1
+        each = -(-tp * (load.pp or 1) // load.hosts) if load.pp or tp % load.hosts == 0 else tp
+        shares = [ram // each for (ram,) in hosts for _ in range(each)]
+        return make_plan(model, shares, replace(load, tp=tp, on_cpu=True))
 
     def admit(self, model: Model, load: Workload, *, force: bool) -> Plan:
         plan = self.plan(model, load, only_free=True)

@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from glm_server.checkpoint.model import GgufModel
 from glm_server.host.address import Address
+from glm_server.host.cluster import Cluster
+from glm_server.host.ram_cache import tier_flags, tier_tokens
 from glm_server.host.toolchain import toolchain_environment
-from glm_server.planning.budget import PAGE_TOKENS, SCORED_TOKENS
+from glm_server.planning.budget import DRAFT_TOKENS, PAGE_TOKENS, SCORED_TOKENS
 from glm_server.planning.plan import Plan
-from glm_server.settings import INDEX_SHARING_VARIABLE, KERNELS_VARIABLE, cpu_environment
+from glm_server.settings import (
+    INDEX_SHARING_VARIABLE,
+    KERNELS_VARIABLE,
+    RENDEZVOUS_SCHEME,
+    cpu_environment,
+)
 
 # A CPU pool is zeroed RAM, and no CPU fills a larger one.
 _CPU_CONTEXT = 65_536
@@ -38,6 +45,8 @@ class Launch:
     kernels: str
     index_sharing: str
     sglang_flags: tuple[str, ...]
+    cluster: Cluster = field(default_factory=Cluster)
+    ram_cache: int = 0  # bytes on each host
 
     @property
     def context(self) -> int:
@@ -65,6 +74,10 @@ class Launch:
         )
         return [1 << power for power in range(3, longest.bit_length())]
 
+    @property
+    def _rendezvous(self) -> str:
+        return f"{self.cluster.addresses[0]}:{self.cluster.port + 1}"
+
     def command(self) -> list[str]:
         plan, load, model = self.plan, self.plan.load, self.plan.model
         # Should more be in use than planned, sglang shrinks the pool to keep this much free.
@@ -85,13 +98,33 @@ class Launch:
             "max-prefill-tokens": load.prefill_chunk,
             "mem-fraction-static": f"{max(1 - kept_free, 0.5):.3f}",
         }
+        if load.mtp:
+            flags |= {
+                "speculative-algorithm": "EAGLE",
+                "speculative-eagle-topk": 1,
+                "speculative-num-steps": DRAFT_TOKENS - 1,
+                "speculative-num-draft-tokens": DRAFT_TOKENS,
+            }
+        if self.cluster.size > 1:
+            flags |= {
+                "nnodes": self.cluster.size,
+                "node-rank": self.cluster.rank,
+                "dist-init-addr": self._rendezvous,
+            }
         words = [f"--{name}={value}" for name, value in flags.items() if value is not None]
+        if self.ram_cache:
+            pool = self.pool_tokens or self.context
+            words += tier_flags(tier_tokens(plan, pool, self.ram_cache) / pool)
         # -P keeps the working directory's files from shadowing modules.
         engine = [sys.executable, "-P", "-m", "glm_server.engine.launch"]
         return [*engine, *words, *_SERVICE_FLAGS, *self.sglang_flags]
 
     def environment(self, scratch: Path) -> dict[str, str]:
-        plan = self.plan
+        plan, cluster = self.plan, self.cluster
+        shared, private = (
+            f"{RENDEZVOUS_SCHEME}://{self._rendezvous}",
+            f"file://{scratch}/rendezvous",
+        )
         environment = {
             KERNELS_VARIABLE: self.kernels,
             INDEX_SHARING_VARIABLE: self.index_sharing,
@@ -102,18 +135,18 @@ class Launch:
             "SGLANG_CUDA_COREDUMP_BEFORE_CRASH": "0",
             "SGLANG_PYSPY_DUMP_BEFORE_CRASH": "0",
             # Without these four, sglang's internal ports open on every interface.
-            "SGLANG_HOST_IP": "127.0.0.1",
-            "GLOO_SOCKET_IFNAME": "lo",
-            "NCCL_SOCKET_IFNAME": "lo",
-            "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch}/rendezvous",
+            "SGLANG_HOST_IP": cluster.own_address,
+            "GLOO_SOCKET_IFNAME": cluster.interface,
+            "NCCL_SOCKET_IFNAME": f"={cluster.interface}",  # else it is a prefix
+            "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": shared if cluster.size > 1 else private,
             "TMPDIR": str(scratch),
         }
         if plan.pp > 1:
             sizes = (str(len(stage.layers)) for stage in plan.stages)
             environment["SGLANG_PP_LAYER_PARTITION"] = ",".join(sizes)
         if plan.load.on_cpu:
-            hidden = {"CUDA_VISIBLE_DEVICES": ""}
-            return environment | hidden | cpu_environment(plan.tp * plan.pp, self.kernels)
+            on_cpu = cpu_environment(plan.tp * plan.pp, self.kernels, plan.load.mtp)
+            return environment | on_cpu | {"CUDA_VISIBLE_DEVICES": ""}
         return environment | toolchain_environment() | {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import platform
+import random
 import subprocess
 import sys
 import tempfile
@@ -18,9 +19,12 @@ from glm_server.host.client import Client, RequestFailed
 from glm_server.host.doctor.driver import kernel_version
 from glm_server.host.doctor.finding import Finding
 from glm_server.host.live_check import known_answer, tool_call
+from glm_server.host.ram_cache import tier_flags
 from glm_server.host.trial import StartFailed, trial_server
+from glm_server.planning.budget import PAGE_TOKENS
 
 _REPORT = "run `glm-server doctor`; if that passes, report a bug with the report file"
+_SMALL_POOL = 4096
 _PACKAGES = ("glm-server", "sglang", "torch", "triton", "flashinfer-python", "transformers")
 
 
@@ -64,7 +68,9 @@ def check_kernels(machine: Machine) -> Iterator[Finding]:
             yield Finding("kernels", "fail", "".join(others[-30:]).strip(), _REPORT)
 
 
-def check_demo(flags: Sequence[str]) -> Iterator[Finding]:
+def check_demo(flags: Sequence[str], *, second_tier: bool) -> Iterator[Finding]:
+    if second_tier:
+        flags = [*flags, f"--max-total-tokens={_SMALL_POOL}", *tier_flags(4)]
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder) / "log"
         try:
@@ -73,6 +79,8 @@ def check_demo(flags: Sequence[str]) -> Iterator[Finding]:
                 yield known_answer(client)
                 yield tool_call(client)
                 yield _batches(client)
+                if second_tier:
+                    yield resumes_from_ram(client, _SMALL_POOL)
         except StartFailed as failure:
             yield Finding("start", "fail", str(failure), _REPORT)
 
@@ -102,3 +110,32 @@ def _batches(client: Client) -> Finding:
         if right == count
         else Finding("batches", "fail", detail, _REPORT)
     )
+
+
+def resumes_from_ram(client: Client, pool_tokens: int) -> Finding:
+    """A prefix that was pushed out of the pool must score as it did while in it."""
+    draw = random.Random(0)
+
+    def prompt() -> list[int]:
+        return draw.choices(range(256), k=5 * PAGE_TOKENS + 9)
+
+    def score(ids: list[int], new_tokens: int = 8) -> tuple[int, list[float]]:
+        sampling = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}
+        body = {"input_ids": ids, "sampling_params": sampling, "return_logprob": True}
+        facts = client.request("/generate", body, timeout=900)["meta_info"]
+        from_ram = (facts["cached_tokens_details"] or {}).get("host", 0)
+        return from_ram, [logprob for logprob, _, _ in facts["output_token_logprobs"]]
+
+    try:
+        score(kept := prompt())
+        _, before = score(kept)
+        for _ in range(2 * pool_tokens // len(kept)):
+            score(prompt(), 1)
+        from_ram, after = score(kept)
+    except RequestFailed as error:
+        return Finding("RAM cache", "fail", str(error), _REPORT)
+    moved = max(abs(old - new) for old, new in zip(before, after, strict=True))
+    detail = f"{from_ram} tokens came back from RAM, and logprobs moved by {moved:.1e}"
+    if from_ram and moved < 1e-3:
+        return Finding("RAM cache", "ok", detail)
+    return Finding("RAM cache", "fail", detail, "serve without --ram-cache, and report a bug")

@@ -8,7 +8,6 @@ import select
 import signal
 import socket
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -18,10 +17,12 @@ from pathlib import Path
 import psutil
 
 from glm_server.host.client import Client
-from glm_server.status import SUPERVISOR_SOCKET_VARIABLE, notify_systemd
+from glm_server.host.cluster import HostLeft, Link
+from glm_server.status import SUPERVISOR_SOCKET_VARIABLE, notify_systemd, say
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _TICK = 0.5
+_READY = "Ready"
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Deadlines:
 class _Prober(threading.Thread):
     """sglang's /health passes when any step finishes, so a busy engine passes it too."""
 
-    def __init__(self, client: Client, deadlines: Deadlines, warm_up: Sequence[int]) -> None:
+    def __init__(self, client: Client | None, deadlines: Deadlines, warm_up: Sequence[int]) -> None:
         super().__init__(daemon=True)
         self._client, self._deadlines, self._warm_up = client, deadlines, warm_up
         self.warming: str | None = None
@@ -44,6 +45,8 @@ class _Prober(threading.Thread):
         self.done = threading.Event()
 
     def run(self) -> None:
+        if self._client is None:
+            return
         # Sampled, because flashinfer compiles its sampler on first use.
         sampling = {"max_new_tokens": 4, "ignore_eos": True, "top_p": 0.9, "top_k": 40}
         for number, length in enumerate(self._warm_up):
@@ -61,19 +64,25 @@ class _Prober(threading.Thread):
 class Supervisor:
     def __init__(
         self,
-        client: Client,
+        client: Client | None,
         deadlines: Deadlines,
         warm_up: Sequence[int],
         serving: str,
         on_ready: Callable[[], None],
+        links: Sequence[Link] = (),
     ) -> None:
-        """It is ready once prompts of the lengths `warm_up` have been answered."""
+        """It is ready once prompts of the lengths `warm_up` have been answered.
+
+        Only the first host has a `client`. The others are ready when it is, and end when it does.
+        """
         self._deadlines, self._serving, self._on_ready = deadlines, serving, on_ready
         self._prober = _Prober(client, deadlines, warm_up)
+        self._links, self._is_first = links, client is not None
         self._stops = 0
         self._ready = False
         self._phase, self._phase_since = "Starting", time.monotonic()
         self._refusal: str | None = None
+        self._warming: str | None = None
 
     def run(self, command: Sequence[str], environment: Mapping[str, str], scratch: Path) -> int:
         """Returns the exit status, once no process of the engine is left."""
@@ -94,6 +103,8 @@ class Supervisor:
             try:
                 self._prober.start()
                 return self._watch()
+            except HostLeft as address:
+                return _fail(f"the host {address} has stopped or failed; its log has the cause")
             finally:
                 self._prober.done.set()
                 self._kill_engine()
@@ -109,17 +120,32 @@ class Supervisor:
                 return self._drain()
             if status is not None:
                 return self._ended(status)
+            self._hear_other_hosts()
             now, healthy = time.monotonic(), self._prober.last_healthy
-            if healthy is None and now - self._phase_since > self._deadlines.start:
+            if healthy is not None:
+                self._become_ready()
+            if not self._ready and now - self._phase_since > self._deadlines.start:
                 limit = f"{self._deadlines.start:g} s (--start-timeout)"
                 return _fail(f"the start made no progress for {limit} after: {self._phase}")
             if healthy is not None and now - healthy > self._deadlines.stall:
                 limit = f"{self._deadlines.stall:g} s (--stall-timeout)"
                 return _fail(f"the engine is frozen: it finished no step in {limit}")
-            if healthy is not None and not self._ready:
-                self._ready = True
-                notify_systemd(READY=1, STATUS=self._serving)
-                self._on_ready()
+
+    def _become_ready(self) -> None:
+        if not self._ready:
+            self._ready = True
+            for link in self._links if self._is_first else ():
+                link.send(_READY)
+            notify_systemd(READY=1, STATUS=self._serving)
+            self._on_ready()
+
+    def _hear_other_hosts(self) -> None:
+        for link in self._links:
+            while (phase := link.receive()) is not None:
+                if phase == _READY:
+                    self._become_ready()
+                else:
+                    self._advance(f"{link.address}: {phase}", heard_from=link)
 
     def _tick(self) -> None:
         notify_systemd(WATCHDOG=1)
@@ -131,11 +157,16 @@ class Supervisor:
                 self._refusal = text
             else:
                 self._advance(text)
-        if self._prober.warming not in (None, self._phase):
-            self._advance(str(self._prober.warming))
+        if (warming := self._prober.warming) and warming != self._warming:
+            self._warming = warming
+            self._advance(warming)
 
-    def _advance(self, phase: str) -> None:
+    def _advance(self, phase: str, heard_from: Link | None = None) -> None:
         if not self._ready:
+            # A host that has loaded waits for as long as another advances.
+            for link in self._links:
+                if link is not heard_from:
+                    link.send(phase)
             self._phase, self._phase_since = phase, time.monotonic()
             # A little past our own deadline, so that the failure is ours and has its cause.
             notify_systemd(
@@ -154,8 +185,8 @@ class Supervisor:
     def _drain(self) -> int:
         notify_systemd(STOPPING=1, STATUS="Finishing open requests")
         self._prober.done.set()
-        if self._ready:
-            _say(f"finishing open requests for up to {self._deadlines.drain:g} s; Ctrl-C stops now")
+        if self._ready and self._is_first:
+            say(f"finishing open requests for up to {self._deadlines.drain:g} s; Ctrl-C stops now")
             self._engine.terminate()
             deadline = time.monotonic() + self._deadlines.drain
             while self._engine.poll() is None and self._stops == 1 and time.monotonic() < deadline:
@@ -181,12 +212,7 @@ def _group_is_alive(group: int) -> bool:
     return False
 
 
-def _say(text: str) -> None:
-    with contextlib.suppress(OSError):  # the terminal may be gone
-        print(f"glm-server: {text}", file=sys.stderr, flush=True)
-
-
 def _fail(cause: str) -> int:
-    _say(cause)
+    say(cause)
     notify_systemd(STATUS=f"Failed: {cause}")
     return 1

@@ -12,6 +12,7 @@ from glm_server.planning.weights import Weights, weights_of
 
 PAGE_TOKENS = 64
 FP8_ROW_BYTES = 656  # 512 fp8 values, 4 fp32 scales, 64 bf16 values
+DRAFT_TOKENS = 4  # verified in one step: the last accepted, and three drafts
 SCORED_TOKENS = 256  # prompt tokens whose logits are held at once
 # For the driver, the CUDA context, NCCL and CUDA graphs; on a CPU, for a rank's process.
 GPU_RESERVE, CPU_RESERVE = 3 * GIB, GIB
@@ -23,11 +24,13 @@ class Workload:
 
     tp: int | None = None
     pp: int | None = None
+    hosts: int = 1
     context: int | None = None
     fp8_cache: bool = False
     float32: bool = False
     on_cpu: bool = False
     repacked: bool = True
+    mtp: bool = False
     prefill_chunk: int = 8192
     requests: int = 128
 
@@ -86,7 +89,8 @@ def _workspace(config: ModelConfig, load: Workload, tp: int) -> int:
     )
     selections = 3 * 4 * config.index_topk
     activations = load.prefill_chunk * (values_per_token * load.item_bytes + selections)
-    logits = 4 * 4 * config.vocab_size * max(load.requests, SCORED_TOKENS)
+    decoded = load.requests * (DRAFT_TOKENS if load.mtp else 1)
+    logits = 4 * 4 * config.vocab_size * max(decoded, SCORED_TOKENS)
     slot_table = 4 * (load.requests + 1) * (load.context or config.max_position_embeddings)
     rope_table = 4 * ROPE_DIM * config.max_position_embeddings
     scratch = INDEXER_SCRATCH_BYTES + (0 if load.on_cpu else MATMUL_SCRATCH_BYTES)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 
 from glm_server.checkpoint.config import ModelConfig
@@ -71,6 +71,22 @@ def place(
         elif layers.start > 0:
             placements.append(cut.packed("lm_head", cut.vocabulary("token_embd.weight")))
     return placements
+
+
+def place_draft(model: GgufModel, tp: int = 1, rank: int = 0) -> list[Placement]:
+    """The NextN block, under the names of sglang's draft model. It shares embedding and head."""
+    layer = model.config.num_hidden_layers
+    cut = _Cutter(model, tp, rank, f"blk.{layer}.", "model.")
+    names = {
+        "enorm": "enorm",
+        "hnorm": "hnorm",
+        "eh_proj": "eh_proj",
+        "shared_head.norm": "shared_head_norm",
+    }
+    own = [
+        cut.parameter(f"{target}.weight", f"nextn.{name}.weight") for target, name in names.items()
+    ]
+    return [*own, *_layer(replace(cut, module="model.decoder."), model.config, layer)]
 
 
 @dataclass(frozen=True)

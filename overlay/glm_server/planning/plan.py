@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from glm_server.checkpoint.local import Model
 from glm_server.errors import Refusal
 from glm_server.planning.budget import Budget, Workload, budget_of
-from glm_server.planning.splits import check_split, possible_splits
+from glm_server.planning.splits import check_drafting, check_split, possible_splits, spreads_evenly
 
 # With no --context: the least that counts as fitting, and what is worth a slower split.
 LEAST_CONTEXT, AMPLE_CONTEXT = 8192, 131_072
@@ -58,7 +58,10 @@ class Plan:
 
 
 def make_plan(model: Model, cards: Sequence[int], load: Workload) -> Plan:
-    """The most cards, then the widest tensor parallelism, that leave room for the context."""
+    """The most cards, then the widest tensor parallelism, that leave room for the context.
+
+    `cards` lists equally many for each host, host by host.
+    """
     longest = model.config.max_position_embeddings
     if load.context and load.context > longest:
         cause = f"longer than the model's {longest:,} tokens"
@@ -66,7 +69,11 @@ def make_plan(model: Model, cards: Sequence[int], load: Workload) -> Plan:
     goal = load.context or min(AMPLE_CONTEXT, longest)
     plans = []
     for tp, pp in _layouts(model, len(cards), load):
-        memories = [min(cards[stage * tp : (stage + 1) * tp]) for stage in range(pp)]
+        if load.mtp:
+            check_drafting(model, tp, pp)
+        each, in_use = len(cards) // load.hosts, tp * pp // load.hosts
+        used = [card for index, card in enumerate(cards) if index % each < in_use]
+        memories = [min(used[stage * tp : (stage + 1) * tp]) for stage in range(pp)]
         plans.append(Plan(model, tuple(cards), load, tp, _stages(model, load, tp, memories)))
         if plans[-1].max_tokens >= goal:
             return plans[-1]
@@ -82,16 +89,25 @@ def _layouts(model: Model, cards: int, load: Workload) -> list[tuple[int, int]]:
     if (asked := (load.tp or 1) * (load.pp or 1)) > cards:
         subject = f"--tp {load.tp or 1} --pp {load.pp or 1}"
         raise Refusal(subject, f"needs {asked} cards, of {cards}", "lower them, or leave them out")
-    if load.tp:
-        return [(load.tp, load.pp or 1)]
-    sizes = [tp for tp in possible_splits(model) if tp * (load.pp or 1) <= cards]
-    layouts = [(tp, load.pp or min(cards // tp, layers)) for tp in sizes]
-    return sorted(layouts, key=lambda layout: (layout[0] * layout[1], layout[0]), reverse=True)
+    hosts, layouts = load.hosts, []
+    for tp in [load.tp] if load.tp else possible_splits(model):
+        most = min(cards // tp, layers)
+        if load.pp or load.mtp:
+            depths = [load.pp or 1]
+        else:
+            depths = sorted(range(1, most + 1), reverse=not load.tp)
+        usable = (pp for pp in depths if pp <= most and spreads_evenly(tp, pp, hosts))
+        layouts += [(tp, pp) for pp in itertools.islice(usable, 1)]
+    if not layouts:
+        remedy = "make --pp a multiple of the hosts, or a divisor of them that --tp fills up"
+        raise Refusal("this --tp and --pp", f"cannot be spread over {hosts} hosts", remedy)
+    # A network is far slower than PCIe, so tensor parallelism stays within a host if it can.
+    return sorted(layouts, key=lambda it: (it[1] >= hosts, it[0] * it[1], it[0]), reverse=True)
 
 
 def _stages(model: Model, load: Workload, tp: int, memories: list[int]) -> tuple[Budget, ...]:
     count = model.config.num_hidden_layers
-    cuts = [0, count]
+    cuts = [0, count + load.mtp]
     if len(memories) > 1:
         layers = [budget_of(model, load, tp, range(n, n + 1), 0) for n in range(count)]
         cuts = _balanced_cuts(layers, memories)

@@ -32,7 +32,7 @@ def remedies_for(plan: Plan) -> list[str]:
         remedies.append("GPUs: see `glm-server plan MODEL --gpus 4x96GiB`")
     elif unsplit != load and (other := with_changes(unsplit)).fits:
         remedies.append(f"another split: --tp {other.tp} --pp {other.pp}")
-    else:
+    elif load.hosts == 1:
         # Fewer cards than hold the weights are not worth planning.
         weights = sum(s.weights.bytes - s.weights.repeated for s in plan.stages) * plan.tp
         fewest = max((weights - sum(plan.cards)) // max(plan.cards), 1)

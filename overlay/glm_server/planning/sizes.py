@@ -46,6 +46,14 @@ def parse_cards(text: str) -> tuple[int, ...]:
     return tuple(cards)
 
 
+def parse_bytes(text: str, flag: str) -> int:
+    """`128GiB`, `128 GB` or `1.5t`."""
+    match = re.fullmatch(_SIZE, _normalized(text))
+    if match is None or not match["unit"]:
+        raise Refusal(f"{flag} {text}", "not a size with a unit", "write it as 128GiB")
+    return int(float(match["size"]) * _UNITS[match["unit"]])
+
+
 def parse_tokens(text: str) -> int:
     """`131072`, `131,072` or `128k`. As in model cards, k is 1,024."""
     cleaned = _normalized(text).removesuffix("tokens").strip()

@@ -1,9 +1,12 @@
-"""Which tensor-parallel sizes a model allows."""
+"""Which splits a model allows."""
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from glm_server.checkpoint.local import Model
 from glm_server.checkpoint.model import GgufModel
+from glm_server.checkpoint.tensor_table import check_nextn
 from glm_server.errors import Refusal
 
 _SCALE_BLOCK = 128  # of FP8 checkpoints, and what the NVFP4 kernels need
@@ -40,3 +43,22 @@ def check_split(model: Model, tp: int) -> None:
     if reason := why_not_split(model, tp):
         sizes = ", ".join(map(str, possible_splits(model)))
         raise Refusal(model.files[0], f"--tp {tp} cannot split it: {reason}", f"use --tp {sizes}")
+
+
+def check_drafting(model: Model, tp: int, pp: int) -> None:
+    if pp > 1:
+        raise Refusal(
+            "--mtp", "sglang cannot draft across pipeline stages", "leave out --mtp or --pp"
+        )
+    layer = model.config.num_hidden_layers
+    block = f"blk.{layer}." if isinstance(model, GgufModel) else f"model.layers.{layer}."
+    if not any(name.startswith(block) for name in model.tensors):
+        raise Refusal(model.files[0], "has no NextN block to draft with", "leave out --mtp")
+    if isinstance(model, GgufModel):
+        check_nextn(model.files[0], model.tensors, model.config)
+        check_split(replace(model, skipped={}), tp)
+
+
+def spreads_evenly(tp: int, pp: int, hosts: int) -> bool:
+    """sglang gives each host whole stages, or an equal share of one."""
+    return pp % hosts == 0 or (hosts % pp == 0 and tp % (hosts // pp) == 0)

@@ -10,7 +10,7 @@ from glm_server.checkpoint.local import Model
 from glm_server.checkpoint.model import GgufModel
 from glm_server.checkpoint.quant_types import packed_size
 from glm_server.checkpoint.safetensors import SafetensorsModel
-from glm_server.planning.placement import Placement, Storage, place
+from glm_server.planning.placement import Placement, Storage, place, place_draft
 
 _SPLIT = re.compile(r"(q_b|kv_b|\.o|gate|up|down)_proj|embed_tokens|lm_head")
 _KEPT_IN_FLOAT32 = re.compile(r"weights_proj|k_norm|correction_bias")
@@ -23,11 +23,16 @@ class Weights:
 
 
 def weights_of(model: Model, tp: int, layers: range, item_bytes: int, repacked: bool) -> Weights:
-    """`item_bytes` is the size of the model's dtype; the Triton kernels hold weights `repacked`."""
+    """`item_bytes` is the size of the model's dtype; the Triton kernels hold weights `repacked`.
+
+    `layers` may end with the NextN block.
+    """
     if isinstance(model, GgufModel):
+        trunk = range(layers.start, min(layers.stop, model.config.num_hidden_layers))
+        draft = place_draft(model, tp) if trunk != layers else []
         parts = [
             (_placed_bytes(placement, item_bytes, repacked), _is_whole(placement))
-            for placement in place(model, tp, 0, layers)
+            for placement in place(model, tp, 0, trunk) + draft
         ]
     else:
         parts = _stored_parts(model, tp, layers, item_bytes)

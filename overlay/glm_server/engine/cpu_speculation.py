@@ -1,0 +1,91 @@
+"""torch forms of the ops that sglang's speculative worker has only for GPUs.
+
+With one draft a step, a request's drafts are a chain: no tree, and no mask, is needed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def verify_slots(
+    *,
+    req_pool_indices: Tensor,
+    req_to_token: Tensor,
+    start_offset: Tensor,
+    draft_token_num: int,
+    **_: Any,
+) -> Tensor:
+    positions = start_offset[:, None] + torch.arange(draft_token_num)
+    return req_to_token[req_pool_indices[:, None], positions].flatten().long()
+
+
+def _build_chain(
+    _parents: Tensor,
+    _scores: Tensor,
+    lengths: Tensor,
+    _mask: Tensor,
+    positions: Tensor,
+    *_: Any,
+) -> None:
+    width = len(positions) // len(lengths)
+    positions.copy_((lengths[:, None] + torch.arange(width)).flatten())
+
+
+def _verify_chain(
+    *,
+    predicts: Tensor,
+    accept_index: Tensor,
+    accept_token_num: Tensor,
+    candidates: Tensor,
+    target_predict: Tensor,
+    **_: Any,
+) -> tuple[Tensor, Tensor, Tensor]:
+    correct = (candidates[:, 1:] == target_predict[:, :-1]).cumprod(1).sum(1)
+    kept = torch.arange(candidates.shape[1]) <= correct[:, None]
+    predicts.copy_(target_predict.flatten())
+    accept_index.copy_(torch.arange(candidates.numel()).view_as(candidates).where(kept, -1))
+    accept_token_num.copy_(correct)
+    return predicts, accept_index, accept_token_num
+
+
+def _sample_chain(*, target_probs: Tensor, **arguments: Any) -> None:
+    """Samples the target at every position, and keeps drafts while they equal those samples."""
+    # A position past a rejected draft may have no token that a grammar allows.
+    chances = target_probs.flatten(0, 1).nan_to_num(1.0)
+    samples = torch.multinomial(chances, 1).view(target_probs.shape[:2])
+    _verify_chain(target_predict=samples, **arguments)
+
+
+def _softmax(logits: Tensor, temperatures: Tensor) -> Tensor:
+    return (logits.float() / temperatures).softmax(-1)
+
+
+def _keep(chances: Tensor, is_kept: Callable[[Tensor], Tensor]) -> Tensor:
+    ordered, order = chances.sort(descending=True)
+    kept = torch.zeros_like(chances).scatter(1, order, ordered * is_kept(ordered))
+    return kept / kept.sum(1, keepdim=True)
+
+
+def _top_k(chances: Tensor, k: Tensor) -> Tensor:
+    return _keep(chances, lambda ordered: torch.arange(ordered.shape[1]) < k[:, None])
+
+
+def _top_p(chances: Tensor, p: Tensor) -> Tensor:
+    return _keep(chances, lambda ordered: ordered.cumsum(1) - ordered <= p[:, None])
+
+
+def install() -> None:
+    # Not hooks: some of these are None on a CPU, and a hook would replace every None in sight.
+    from sglang.srt.speculative import eagle_utils
+
+    eagle_utils.build_tree_kernel_efficient_func = _build_chain
+    eagle_utils.verify_tree_greedy_func = _verify_chain
+    eagle_utils.tree_speculative_sampling_target_only = _sample_chain
+    eagle_utils.sampling_softmax = _softmax
+    eagle_utils.top_k_renorm_prob = _top_k
+    eagle_utils.top_p_renorm_prob = _top_p

@@ -1,0 +1,58 @@
+"""Drafting with the model's own NextN block, through sglang's speculative worker."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from glm_server.engine.attention import SparseMlaBackend
+from glm_server.settings import ATTENTION_BACKEND
+
+
+class DraftSteps:
+    """What sglang expects of a draft's backend: one backend for each step.
+
+    Between steps sglang advances the batch's positions and slots, which is all that differs.
+    """
+
+    needs_cpu_seq_lens = True
+
+    def __init__(self, runner: Any, steps: int) -> None:
+        self._backend = SparseMlaBackend(runner)
+        self.attn_backends = [self._backend] * steps
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._backend, name)
+
+
+def create_backend(
+    stock: Callable[..., Any],
+    factory: Any,
+    name: str,
+    known: dict[str, Any],
+    *args: Any,
+    **options: Any,
+) -> Any:
+    def ours() -> tuple[str, Any]:
+        runner = factory.draft_model_runner
+        if options.get("stamps_children"):  # asked only of a backend for several steps
+            return ATTENTION_BACKEND, DraftSteps(runner, factory.speculative_num_steps)
+        return ATTENTION_BACKEND, SparseMlaBackend(runner)
+
+    return stock(factory, name, known | {ATTENTION_BACKEND: ours}, *args, **options)
+
+
+def share_embedding_and_head(stock: Callable[[Any], None], worker: Any) -> None:
+    """Stock shares their `.weight`; packed ones have none, so the draft takes the whole modules."""
+    target, draft = worker.target_worker.model_runner.model, worker.draft_runner.model
+    if not hasattr(target.lm_head, "matrices"):
+        return stock(worker)
+    draft.model.embed_tokens, draft.lm_head = target.model.embed_tokens, target.lm_head
+    return None
+
+
+_PACKAGE = "sglang.srt.speculative"
+WRAPPERS: dict[str, Callable[..., Any]] = {
+    f"{_PACKAGE}.draft_utils.DraftBackendFactory._create_backend": create_backend,
+    f"{_PACKAGE}.eagle_worker_v2.EagleDraftWorker.init_lm_head": share_embedding_and_head,
+}
