@@ -12,7 +12,9 @@ import statistics
 import sys
 import tempfile
 import time
+from collections import deque
 from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -22,6 +24,7 @@ import torch
 from benchmarks.hollow import write_hollow
 from glm_server.checkpoint.model import open_model
 from glm_server.engine.matrices import read_matrices
+from glm_server.engine.staging import chunks_of, stream
 from glm_server.kernels.ops import PackedMatrix, load_ops
 from glm_server.planning.placement import Placement, place
 
@@ -46,6 +49,23 @@ def _load(placements: list[Placement]) -> int:
     if DEVICE.type == "cuda":
         torch.cuda.synchronize()
     return extra
+
+
+def _stage(placements: list[Placement]) -> None:
+    """All but the copy into the weights, which on a CPU is bound by faults on fresh pages."""
+    chunks = (chunk for p in placements for part in p.slices for chunk in chunks_of(part))
+    deque(stream(chunks, DEVICE), maxlen=0)
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()
+
+
+def _sglangs_iterator(path: Path, names: list[str]) -> Callable[[], object]:
+    from sglang.srt.model_loader.weight_utils import gguf_quant_weights_iterator
+
+    weights = gguf_quant_weights_iterator(str(path), {name: name for name in names})
+    # It reads the header and yields every type first, which is not timed.
+    next(name for name, _ in weights if not name.endswith("type"))
+    return lambda: next(name for name, _ in weights if f"layers.{LAYERS.stop}." in name)
 
 
 def _plain_read(path: Path, start: int, stop: int) -> None:
@@ -82,19 +102,18 @@ def main() -> None:
         gigabytes, extra = (stop - start) / 1e9, _load(place(model, layers=LAYERS))
         plain = _cold_seconds(path, lambda: _plain_read(path, start, stop))
         print(f"{gigabytes:.1f} GB onto {name}; a plain read: {gigabytes / plain:.2f} GB/s")
+        print(f"host memory beyond the weights: {extra / 1e9:.2f} GB (target 2)")
+
+        def compare(label: str, run: Callable[[], object], runs: int = RUNS) -> None:
+            seconds = _cold_seconds(path, run, runs)
+            print(f"{label}: {seconds:.2f} s, {plain / seconds:.0%} of that rate (target 80%)")
+
         for tp in (1, 8):
             placements = place(model, tp, 0, LAYERS)
-            seconds = _cold_seconds(path, lambda: _load(placements))  # noqa: B023
-            print(f"one rank of {tp}: {seconds:.2f} s, {plain / seconds:.0%} of it (target 80%)")
-        print(f"host memory beyond the weights: {extra / 1e9:.2f} GB (target 2)")
+            compare(f"one rank of {tp}, staged", partial(_stage, placements))
+            compare(f"one rank of {tp}, loaded", partial(_load, placements))
         if find_spec("sglang"):
-            from sglang.srt.model_loader.weight_utils import gguf_quant_weights_iterator
-
-            names = {tensor.name: tensor.name for tensor in tensors}
-            seconds = _cold_seconds(
-                path, lambda: sum(1 for _ in gguf_quant_weights_iterator(str(path), names)), 1
-            )
-            print(f"sglang's iterator: {seconds:.2f} s, {plain / seconds:.0%} of that rate")
+            compare("sglang's iterator", _sglangs_iterator(path, [t.name for t in tensors]), 1)
 
 
 if __name__ == "__main__":

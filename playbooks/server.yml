@@ -20,6 +20,9 @@
       tags: [driver, guest]
     - role: glm_server_environment
       tags: [environment, model, service]
+    - role: glm_server_cluster
+      when: glm_server_cluster_interface != ''
+      tags: [environment, model, service]
     - role: glm_server_model
       tags: [environment, model, service]
     - role: glm_server_service

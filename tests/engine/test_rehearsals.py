@@ -50,19 +50,22 @@ def test_the_stand_in_graph_does_not_follow_a_moved_buffer():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("tp", "pp"), [(4, 1), (8, 1), (1, 3), (1, 6)])
-def test_the_full_size_model_takes_every_tensor_and_the_planned_bytes(hollow, tmp_path, tp, pp):
-    split = ("--tp", tp, "--pp", pp, "--kernels", "triton")
+@pytest.mark.parametrize("cards", ["4x96GiB", "8x96GiB", "3x96GiB", "6x48GiB"])
+def test_the_full_size_model_takes_every_tensor_and_the_planned_bytes(hollow, tmp_path, cards):
+    plan = json.loads(run_cli("plan", hollow, "--gpus", cards, "--json").stdout)
+    assert plan["fits"]
+    assert plan["tp"] * plan["pp"] == int(cards[0])
     with serving(
         tmp_path,
         hollow,
-        *split,
-        "--force",
+        *("--tp", plan["tp"], "--pp", plan["pp"], "--kernels", "triton", "--force"),
         probes=["cuda_branches", "on_the_meta_device"],
         ready="Rehearsed",
+        CUTS=",".join(
+            str(last - first + 1) for first, last in (s["layers"] for s in plan["stages"])
+        ),
     ):
-        stages = [json.loads((tmp_path / f"stage-{stage}").read_text()) for stage in range(pp)]
-    plan = json.loads(run_cli("plan", hollow, *split, "--device", "cpu", "--json").stdout)
+        stages = [json.loads((tmp_path / f"stage-{n}").read_text()) for n in range(plan["pp"])]
     assert [stage["bytes"] for stage in stages] == [
         stage["weight_bytes"] for stage in plan["stages"]
     ]

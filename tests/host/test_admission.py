@@ -4,7 +4,7 @@ import pytest
 
 from glm_server.checkpoint.model import open_model
 from glm_server.errors import Refusal
-from glm_server.host import gpus
+from glm_server.host import gpus, pcie
 from glm_server.host.address import Address
 from glm_server.host.admission import Machine
 from glm_server.host.launch import Launch
@@ -69,6 +69,36 @@ def test_a_cpu_is_held_to_its_ram(hollow):
     forced = run_cli(*arguments, "--force").stdout
     assert f"--model-path={hollow}" in forced
     assert "SGLANG_HOST_IP=127.0.0.1" in forced
+
+
+def test_the_pcie_all_reduce_follows_the_doctors_verdict(model, monkeypatch, tmp_path):
+    def is_on(machine):
+        plan = Machine(machine).admit(model, Workload(), force=False)
+        launch = Launch(plan, Address.resolve("localhost", 8000), "auto", "auto", (), gpus=machine)
+        return pcie.VARIABLE in launch.environment(tmp_path)
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert not is_on(cards(4))
+    pcie.remember(cards(4))
+    assert is_on(cards(4))
+    assert not is_on(cards(8))
+    assert not is_on(cards(5)[1:])
+
+
+@pytest.mark.parametrize(
+    ("hosts", "interface", "cause"),
+    [
+        ("127.0.0.1,127.0.0.2", None, "one is missing"),
+        ("127.0.0.1", "lo", "two or more"),
+        ("127.0.0.1, 127.0.0.1", "lo", "different"),
+        ("127.0.0.1,gpu-b", "lo", "gpu-b"),
+        ("127.0.0.2,127.0.0.3", "lo", "lacks 127.0.0.1"),
+        ("127.0.0.1,127.0.0.2", "eht1", "no such interface"),
+    ],
+)
+def test_hosts_that_make_no_cluster(hosts, interface, cause):
+    named = ("--cluster-interface", interface) if interface else ()
+    assert_refused(run_cli("serve", "--hosts", hosts, *named, "--dry-run"), cause)
 
 
 @pytest.mark.parametrize(

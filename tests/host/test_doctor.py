@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from glm_server.host import pcie
 from glm_server.host.doctor import all_reduce, cuda, environment, examination
 from glm_server.host.doctor.finding import Finding
 from glm_server.host.gpus import Gpu
@@ -183,8 +184,48 @@ def test_the_all_reduce_notices_wrong_data(monkeypatch, tmp_path):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setattr(torch.distributed, "all_reduce", lambda values: values[-1].add_(1))
     with pytest.raises(RuntimeError, match="wrong sum"):
-        all_reduce._run_rank(0, "gloo", 1, str(tmp_path))
+        all_reduce._run_rank(0, all_reduce.check_sums, "gloo", 1, str(tmp_path))
     torch.distributed.destroy_process_group()
+
+
+_FLASHINFER = """
+import time
+from torch import distributed
+real = distributed.all_reduce
+distributed.all_reduce = lambda values: time.sleep({nccl}) or real(values)
+
+class PcieIpcAllReduceWorkspace:
+    def __init__(self, group, max_numel): pass
+    def rebind_stream(self): pass
+    def all_reduce(self, values):
+        time.sleep({pcie})
+        real(total := values.clone())
+        total[-1, -1] += {error}
+        return total
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("stand_in", "phrase"),
+    [
+        ({"nccl": 0.01, "pcie": 0, "error": 0}, "on for --tp 2"),
+        ({"nccl": 0, "pcie": 0.01, "error": 0}, "stays off"),
+        ({"nccl": 0.01, "pcie": 0, "error": 1}, "wrong sum"),
+    ],
+)
+def test_the_pcie_all_reduce_is_on_only_if_right_and_faster(
+    tmp_path, monkeypatch, stand_in, phrase
+):
+    (tmp_path / "flashinfer").mkdir()
+    (tmp_path / "flashinfer/__init__.py").touch()
+    (tmp_path / "flashinfer/comm.py").write_text(_FLASHINFER.format(**stand_in))
+    for name in ("PYTHONPATH", "XDG_CACHE_HOME"):
+        monkeypatch.setenv(name, str(tmp_path))
+    gpus = [Gpu(number, f"GPU-{number}", "RTX", (12, 0), 1, 1) for number in range(3)]
+    pcie.remember(gpus[:2])
+    assert phrase in cuda.check_pcie_all_reduce(gpus, "gloo").detail
+    assert pcie.is_proven(gpus[:2]) == phrase.startswith("on")
 
 
 def test_a_broken_compiler(tmp_path, monkeypatch):
@@ -197,7 +238,7 @@ def test_a_broken_compiler(tmp_path, monkeypatch):
 
 def test_without_a_gpu_it_says_so(tmp_path, monkeypatch):
     monkeypatch.setattr(environment, "check_toolchain", lambda: Finding("toolchain", "ok", ""))
-    assert "no NVIDIA GPU" in next(examination.examine(tmp_path)).detail
+    assert "no NVIDIA GPU" in {f.name: f.detail for f in examination.examine(tmp_path)}["cards"]
 
 
 def test_the_command_compiles_with_the_pinned_toolchain(tmp_path):

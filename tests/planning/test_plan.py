@@ -10,7 +10,7 @@ from glm_server.planning.budget import Workload, budget_of
 from glm_server.planning.plan import make_plan
 from glm_server.planning.remedies import remedies_for
 from glm_server.planning.sizes import GIB, parse_cards
-from tests.support.servers import run_cli
+from tests.support.servers import assert_refused, run_cli
 
 
 @pytest.fixture(scope="module")
@@ -26,6 +26,7 @@ def planned(hollow):
         ("4x96", (4, 1)),
         ("3x96", (1, 3)),
         ("6x96", (2, 3)),
+        ("6x48", (1, 6)),
         ("96,96,96,48", (2, 2)),
     ],
 )
@@ -33,6 +34,32 @@ def test_the_split_it_chooses(planned, cards, split):
     plan = planned(cards)
     assert plan.fits
     assert (plan.tp, plan.pp) == split
+
+
+@pytest.mark.parametrize(
+    ("cards", "load", "split"),
+    [
+        ("8x96", {"hosts": 2}, (4, 2)),
+        ("6x96", {"hosts": 2}, (1, 6)),
+        ("6x96", {"hosts": 3}, (2, 3)),
+        ("8x96", {"hosts": 2, "tp": 4}, (4, 2)),
+        ("8x96", {"hosts": 2, "tp": 8}, (8, 1)),
+        ("8x96", {"hosts": 2, "mtp": True}, (8, 1)),
+        ("6x96", {"mtp": True}, (4, 1)),
+    ],
+)
+def test_the_split_across_hosts_and_for_drafting(planned, cards, load, split):
+    plan = planned(cards, **load)
+    assert (plan.tp, plan.pp, plan.fits) == (*split, True)
+
+
+def test_each_host_gives_its_first_cards(planned):
+    plan = planned("96,96,8,90,90,8", hosts=2, tp=2)
+    assert [stage.memory for stage in plan.stages] == [96 * GIB, 90 * GIB]
+
+
+def test_a_file_with_no_nextn_block_cannot_draft(tiny_file):
+    assert_refused(run_cli("serve", tiny_file, "--mtp", "--dry-run"), "no NextN block")
 
 
 @pytest.mark.parametrize(("gpus", "status"), [("4x96GiB", 0), ("8x96GiB", 0), ("2x96GiB", 1)])
@@ -92,7 +119,13 @@ def test_no_other_cuts_leave_more_tokens(tiny_file):
 
 
 @pytest.mark.parametrize(
-    ("load", "phrase"), [({"tp": 8}, "needs 8 cards"), ({"context": 1 << 21}, "1,048,576")]
+    ("load", "phrase"),
+    [
+        ({"tp": 8}, "needs 8 cards"),
+        ({"context": 1 << 21}, "1,048,576"),
+        ({"mtp": True, "pp": 2}, "cannot draft across pipeline stages"),
+        ({"hosts": 2, "tp": 1, "pp": 3}, "cannot be spread over 2 hosts"),
+    ],
 )
 def test_impossible_requests(planned, load, phrase):
     with pytest.raises(Refusal, match=phrase):

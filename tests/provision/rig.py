@@ -88,6 +88,7 @@ def guest_tarball(folder):
 class Rig:
     def __init__(self, folder, tarball, variables):
         self.folder, self.variables = folder, variables
+        self.names = {"rig": {}}  # in the inventory, each with variables of its own
         self.root = root = _copy_image("host", folder / "host")
         run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / "key")
         _write(
@@ -178,12 +179,12 @@ class Rig:
         assert not check or done.returncode == 0, f"{script}: {done.stdout}{done.stderr}"
         return done.stdout.strip() if check else done
 
-    def in_guest(self, script):
-        name = "500" if self.variables["glm_server_platform"] == "proxmox" else "glm-server"
+    def in_guest(self, script, number=500):
+        name = number if self.variables["glm_server_platform"] == "proxmox" else "glm-server"
         return f"lxc-attach -n {name} -- sh -c {shlex.quote(script)}"
 
-    def guest(self, script):
-        return self.host(self.in_guest(script))
+    def guest(self, script, number=500):
+        return self.host(self.in_guest(script, number))
 
     def wait_for(self, script, seconds):
         wait_until(lambda: self.host(script, check=False).returncode == 0, seconds, script, 2)
@@ -194,7 +195,9 @@ class Rig:
 
     def inventory(self, **changes):
         connection = {"ansible_host": HOST, "ansible_ssh_extra_args": shlex.join(self._ssh)}
-        hosts = {"rig": connection | self.variables | changes}
+        hosts = {
+            name: connection | self.variables | own | changes for name, own in self.names.items()
+        }
         (self.folder / "hosts.json").write_text(json.dumps({"glm_servers": {"hosts": hosts}}))
         return {
             "ANSIBLE_INVENTORY": str(self.folder / "hosts.json"),

@@ -191,6 +191,7 @@ def on_the_meta_device():
     # Else the real loader would be hooked in already, and fill the memory with 238 GB.
     assert "glm_server.engine.registration" not in sys.modules
     real = loader.load_model
+    os.environ["SGLANG_PP_LAYER_PARTITION"] = os.environ["CUTS"]  # for the cards, not for this RAM
 
     def load_model(stock, self, *, model_config, device_config):
         parallel, placed = get_parallel(), []

@@ -116,7 +116,9 @@ def serve(
 
     def admitted() -> Launch:
         plan = machine.admit(checked, load, force=force)
-        return Launch(plan, address, kernels, index_sharing, sglang_flags, cluster, tier_bytes)
+        return Launch(
+            plan, address, kernels, index_sharing, sglang_flags, cluster, tier_bytes, machine.gpus
+        )
 
     if dry_run:
         _print_command(admitted())

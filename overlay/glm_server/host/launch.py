@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from glm_server.checkpoint.model import GgufModel
+from glm_server.host import pcie
 from glm_server.host.address import Address
 from glm_server.host.cluster import Cluster
+from glm_server.host.gpus import Gpu
 from glm_server.host.ram_cache import tier_flags, tier_tokens
 from glm_server.host.toolchain import toolchain_environment
 from glm_server.planning.budget import DRAFT_TOKENS, PAGE_TOKENS, SCORED_TOKENS
@@ -47,6 +50,7 @@ class Launch:
     sglang_flags: tuple[str, ...]
     cluster: Cluster = field(default_factory=Cluster)
     ram_cache: int = 0  # bytes on each host
+    gpus: tuple[Gpu, ...] = ()
 
     @property
     def context(self) -> int:
@@ -147,6 +151,13 @@ class Launch:
         if plan.load.on_cpu:
             on_cpu = cpu_environment(plan.tp * plan.pp, self.kernels, plan.load.mtp)
             return environment | on_cpu | {"CUDA_VISIBLE_DEVICES": ""}
+        is_one_group = plan.pp == cluster.size == 1
+        if (
+            is_one_group
+            and pcie.VARIABLE not in os.environ
+            and pcie.is_proven(self.gpus[: plan.tp])
+        ):
+            environment[pcie.VARIABLE] = "1"
         return environment | toolchain_environment() | {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
 

@@ -6,19 +6,19 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from pathlib import Path
 
 import torch
 from torch import distributed
 
 _SIZES = (12 << 10, 16 << 20)  # in bytes: one token of GLM-5, and a prefill's order of size
 _ROUNDS = 8
+Work = Callable[[torch.device], str]
 
 
-def _run_rank(rank: int, backend: str, ranks: int, folder: str) -> None:
-    device = torch.device("cuda", rank) if backend == "nccl" else torch.device("cpu")
-    if backend == "nccl":
-        torch.cuda.set_device(device)
-    distributed.init_process_group(backend, f"file://{folder}/ranks", world_size=ranks, rank=rank)
+def check_sums(device: torch.device) -> str:
+    rank, ranks = distributed.get_rank(), distributed.get_world_size()
     figures = []
     for size in _SIZES:
         seconds = []
@@ -33,19 +33,31 @@ def _run_rank(rank: int, backend: str, ranks: int, folder: str) -> None:
             if not torch.equal(values, pattern * (ranks * (ranks + 1) // 2)):
                 raise RuntimeError(f"rank {rank} received a wrong sum of {size:,} bytes")
         figures.append(f"{size >> 10:,} KiB in {statistics.median(seconds) * 1e6:,.0f} us")
+    return f"right on {ranks} ranks: {', '.join(figures)}"
+
+
+def _run_rank(rank: int, work: Work, backend: str, ranks: int, folder: str) -> None:
+    device = torch.device("cuda", rank) if backend == "nccl" else torch.device("cpu")
+    if backend == "nccl":
+        torch.cuda.set_device(device)
+    distributed.init_process_group(backend, f"file://{folder}/ranks", world_size=ranks, rank=rank)
+    result = work(device)
+    distributed.barrier()
     distributed.destroy_process_group()
     if rank == 0:
-        print(f"right on {ranks} ranks: {', '.join(figures)}")
+        Path(folder, "result").write_text(result)
 
 
-def main() -> None:
+def on_every_rank(work: Work) -> None:
+    """Takes the backend and the number of ranks from the command line, and prints rank 0's line."""
     backend, ranks = sys.argv[1], int(sys.argv[2])
     with tempfile.TemporaryDirectory() as folder:
         # Nothing has touched CUDA yet, so the ranks can fork.
         torch.multiprocessing.start_processes(
-            _run_rank, (backend, ranks, folder), nprocs=ranks, start_method="fork"
+            _run_rank, (work, backend, ranks, folder), nprocs=ranks, start_method="fork"
         )
+        print(Path(folder, "result").read_text())
 
 
 if __name__ == "__main__":
-    main()
+    on_every_rank(check_sums)

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import signal
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 
+from glm_server.host import pcie
 from glm_server.host.doctor.finding import Finding
 from glm_server.host.gpus import Gpu
+from glm_server.host.toolchain import toolchain_environment
 from glm_server.settings import OLDEST_CAPABILITY
 
 _CU_INIT = "import ctypes; print(ctypes.CDLL('libcuda.so.1').cuInit(0))"
@@ -69,10 +72,37 @@ def check_capability(gpus: Sequence[Gpu]) -> Finding:
 def check_all_reduce(ranks: int, backend: str = "nccl", seconds: float = 180) -> Finding:
     if ranks < 2:
         return Finding("all-reduce", "skip", "it takes two GPUs")
-    command = [sys.executable, "-P", "-m", "glm_server.host.doctor.all_reduce", backend, str(ranks)]
-    loopback = {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
-    passed, detail = run_bounded(command, seconds, loopback)
+    passed, detail = _on_ranks("all_reduce", backend, ranks, seconds)
     if passed:
         return Finding("all-reduce", "ok", detail)
     remedy = "mend iommu and acs, or serve with NCCL_P2P_DISABLE=1 and --disable-custom-all-reduce"
     return Finding("all-reduce", "fail", detail, remedy)
+
+
+def check_pcie_all_reduce(gpus: Sequence[Gpu], backend: str = "nccl") -> Finding:
+    """Only a matter of speed, so it never fails. `serve` follows its verdict."""
+    name = "PCIe all-reduce"
+    ranks = next((count for count in pcie.RANKS if count <= len(gpus)), 0)
+    if not ranks:
+        return Finding(name, "skip", "it takes two GPUs")
+    pcie.forget()
+    passed, detail = _on_ranks("pcie_race", backend, ranks, seconds=900)  # it compiles first
+    if not passed:
+        return Finding(name, "warn", f"stays off: {detail}", "mend iommu and acs, for more speed")
+    times = json.loads(detail)
+    pairs = list(zip(times["pcie"], times["nccl"], strict=True))
+    figures = " and ".join(f"{ours:.0f} us against NCCL's {usual:.0f}" for ours, usual in pairs)
+    if any(ours >= usual for ours, usual in pairs):
+        return Finding(name, "ok", f"stays off: {figures}")
+    pcie.remember(gpus[:ranks])
+    return Finding(name, "ok", f"on for --tp {ranks}: {figures}")
+
+
+def _on_ranks(module: str, backend: str, ranks: int, seconds: float) -> tuple[bool, str]:
+    command = [sys.executable, "-P", "-m", f"glm_server.host.doctor.{module}", backend, str(ranks)]
+    as_served = {
+        "NCCL_SOCKET_IFNAME": "=lo",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+    }
+    return run_bounded(command, seconds, as_served | toolchain_environment())

@@ -15,6 +15,8 @@ from glm_server.patching.pins import PINS, check_pins
 
 def examine(root: Path = Path("/")) -> Iterator[Finding]:
     cards = pci.nvidia_cards(root)
+    # First, since a check of the GPUs compiles with it.
+    yield environment.unless_refused("toolchain", environment.check_toolchain)
     if cards or driver.kernel_version(root):
         yield from _examine_gpus(root, cards)
         yield environment.check_memlock(root)
@@ -22,7 +24,6 @@ def examine(root: Path = Path("/")) -> Iterator[Finding]:
     else:
         detail = "this machine has no NVIDIA GPU; only the demo and tiny models run on its CPU"
         yield Finding("cards", "skip", detail)
-    yield environment.unless_refused("toolchain", environment.check_toolchain)
     pins = ", ".join(f"{name} {version}" for name, version in PINS.items())
     yield environment.unless_refused("pins", check_pins, pins)
     yield environment.unless_refused("patches", require_patches, "applied")
@@ -47,4 +48,6 @@ def _examine_gpus(root: Path, cards: list[Path]) -> Iterator[Finding]:
         yield Finding("capability", "fail", f"{refusal.subject}: {refusal.cause}", "mend the above")
         return
     yield cuda.check_capability(gpus)
-    yield cuda.check_all_reduce(len(gpus))
+    yield (summed := cuda.check_all_reduce(len(gpus)))
+    if summed.status == "ok":
+        yield cuda.check_pcie_all_reduce(gpus)

@@ -17,7 +17,7 @@ class Finding:
     def __str__(self) -> str:
         status = self.status.upper() if self.remedy else self.status
         fix = f"\n{'':<6}fix: {self.remedy}" if self.remedy else ""
-        return f"{status:<6}{self.name:<14} {self.detail}{fix}"
+        return f"{status:<6}{self.name:<15} {self.detail}{fix}"
 
 
 def text_of(path: Path) -> str | None:

@@ -12,6 +12,7 @@ glm_server_env:
 glm_server_install_env: {}
 glm_server_host: 0.0.0.0
 glm_server_port: 30000
+glm_server_cluster_interface: ''
 glm_server_api_key: ''
 glm_server_alert_command: []
 glm_server_check_gpus: true

@@ -42,6 +42,11 @@ argument_specs:
       glm_server_port:
         description: The port to listen on.
         type: int
+      glm_server_cluster_interface:
+        description: >-
+          Makes all hosts of the inventory one server, whose API is on the first. Internal ports open on this
+          interface alone; with a guest, it is the guest's.
+        type: str
       glm_server_api_key:
         description: Empty makes one, and keeps it in /etc/glm-server/api-key.
         type: str

@@ -1,7 +1,7 @@
 ---
-- name: Look for an earlier pass with this release and driver
+- name: Look for an earlier pass with this release, driver and options
   ansible.builtin.stat:
-    path: "{{ __glm_server_environment_release }}/passed-{{ __glm_server_host.loaded_version }}"
+    path: "{{ __glm_server_service_pass }}"
   register: __glm_server_service_passed
 
 - name: Test the host and the kernels
@@ -15,9 +15,11 @@
 
     - name: Run doctor and selftest as the service's user; this takes minutes
       glm_run:
-        argv: [runuser, -u, glm-server, --, "{{ __glm_server_environment_release }}/glm-server", "{{ item }}"]
+        argv: "{{ ['runuser', '-u', 'glm-server', '--', __glm_server_environment_release ~ '/glm-server'] + item }}"
         env: "{{ glm_server_env }}"
-      loop: [doctor, selftest]
+      loop:
+        - [doctor]
+        - "{{ ['selftest'] + __glm_server_service_options }}"
       register: __glm_server_service_tests
       failed_when: false
 
@@ -30,5 +32,5 @@
     - name: Note the pass
       ansible.builtin.copy:
         content: "{{ __glm_server_service_tests.results | map(attribute='stdout') | join('\n') }}\n"
-        dest: "{{ __glm_server_environment_release }}/passed-{{ __glm_server_host.loaded_version }}"
+        dest: "{{ __glm_server_service_pass }}"
         mode: "0644"

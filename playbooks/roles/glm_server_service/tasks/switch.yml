@@ -21,6 +21,17 @@
     - name: Check its answer
       glm_run:
         argv: "{{ __glm_server_service_ask }}"
+      register: __glm_server_service_trial
+      failed_when: false
+      when: __glm_server_has_api
+
+    - name: Stop at a wrong answer, on each host of this server
+      ansible.builtin.assert:
+        that: __glm_server_service_verdict.rc | default(0) == 0
+        fail_msg: "{{ __glm_server_service_verdict.stdout | default('') or __glm_server_service_verdict.msg | default('') }}"
+        quiet: true
+      vars:
+        __glm_server_service_verdict: "{{ hostvars[__glm_server_api_host].__glm_server_service_trial | default({}) }}"
   rescue:
     - name: Keep the cause
       ansible.builtin.set_fact:
@@ -48,19 +59,6 @@
     dest: /usr/local/bin/glm-server
     state: link
 
-- name: Ask the model a question
-  glm_run:
-    argv: "{{ __glm_server_service_ask }}"
-  register: __glm_server_service_answer
-
-- name: Read the addresses
-  ansible.builtin.command: hostname -I
-  register: __glm_server_service_addresses
-  changed_when: false
-
-- name: Say where it is
-  ansible.builtin.debug:
-    msg: |
-      {{ __glm_server_service_answer.stdout }}
-      Address: http://{{ __glm_server_service_addresses.stdout.split() | first if glm_server_host == '0.0.0.0' else glm_server_host }}:{{ glm_server_port }}/v1
-      API key, on the host: {{ (__glm_server_attach + ['cat', '/etc/glm-server/api-key']) | join(' ') }}
+- name: Show that it serves
+  ansible.builtin.include_tasks: show.yml
+  when: __glm_server_has_api

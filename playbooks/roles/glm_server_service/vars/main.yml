@@ -12,3 +12,8 @@ __glm_server_service_ask:
   - "{{ __glm_server_service_url }}"
   - --quick
   - --api-key-file=/etc/glm-server/api-key
+# Those that selftest can try.
+__glm_server_service_options: >-
+  {{ glm_server_arguments | map('string') | map('split', '=') | map('first') | select('in', ['--mtp', '--ram-cache']) | list }}
+__glm_server_service_pass: >-
+  {{ __glm_server_environment_release }}/passed-{{ __glm_server_host.loaded_version }}{{ __glm_server_service_options | join }}
