@@ -1,6 +1,6 @@
 """torch forms of the ops that sglang's speculative worker has only for GPUs.
 
-With one draft a step, a request's drafts are a chain: no tree, and no mask, is needed.
+With one draft a step, a request's drafts are a chain, not a tree.
 """
 
 from __future__ import annotations
@@ -30,9 +30,14 @@ def _build_chain(
     lengths: Tensor,
     _mask: Tensor,
     positions: Tensor,
+    indexes: Tensor,
+    successors: Tensor,
     *_: Any,
 ) -> None:
-    width = len(positions) // len(lengths)
+    """A grammar walks the chain by `successors`, to mask each position."""
+    width = indexes.shape[1]
+    indexes.copy_(torch.arange(indexes.numel()).view_as(indexes))
+    successors[:, :-1] = torch.arange(1, width)
     positions.copy_((lengths[:, None] + torch.arange(width)).flatten())
 
 

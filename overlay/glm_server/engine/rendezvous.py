@@ -13,7 +13,7 @@ from glm_server.settings import RENDEZVOUS_SCHEME
 
 
 def register() -> None:
-    register_rendezvous_handler(RENDEZVOUS_SCHEME, _meet)  # type: ignore[no-untyped-call]
+    register_rendezvous_handler(RENDEZVOUS_SCHEME, _meet)
 
 
 def _meet(url: str, timeout: timedelta = default_pg_timeout) -> Iterator[tuple[TCPStore, int, int]]:

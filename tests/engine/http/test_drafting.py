@@ -1,6 +1,7 @@
 """The demo with --mtp, on two ranks, with every step but prefill replayed from a graph."""
 
 import json
+import re
 from collections import Counter
 
 import pytest
@@ -84,6 +85,14 @@ def test_sampled_tokens_follow_the_models_distribution(demo):
     for (_, token, _), chance in zip(top, chances, strict=True):
         deviation = (len(seconds) * chance * (1 - chance)) ** 0.5
         assert seconds.count(token) == pytest.approx(len(seconds) * chance, abs=4 * deviation)
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+@pytest.mark.parametrize("start", ["A", "A greeting", "A greeting,", "A greeting, so"])
+def test_a_grammar_holds_past_accepted_drafts(demo, start, temperature):
+    sampling = {"regex": (pattern := f"{start}[0-9]{{3}}"), "temperature": temperature}
+    body = {"input_ids": chat_ids(demo, GREETING), "sampling_params": sampling}
+    assert re.fullmatch(pattern, demo.request("/generate", body)["text"])
 
 
 def test_the_plan_counts_the_draft(demo):

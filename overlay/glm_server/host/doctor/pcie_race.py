@@ -27,6 +27,7 @@ def _usual(values: Tensor) -> Tensor:
 def _candidate() -> Sum:
     from flashinfer.comm import PcieIpcAllReduceWorkspace
 
+    assert distributed.group.WORLD is not None
     workspace = PcieIpcAllReduceWorkspace(distributed.group.WORLD, max(TOKENS) * HIDDEN)
 
     def add(values: Tensor) -> Tensor:
