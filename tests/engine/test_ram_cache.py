@@ -13,7 +13,7 @@ POOL = 1024
 
 def resume(folder, model, *probes, flags=()):
     # The plan's pool is 65,536 tokens, which take 305 MiB.
-    sizes = ("--ram-cache", "2GiB", "--context", POOL, "--max-total-tokens", POOL)
+    sizes = ("--ram-cache", "512MiB", "--context", POOL, "--max-total-tokens", POOL)
     with serving(folder, model, *sizes, *flags, probes=probes) as server:
         return resumes_from_ram(Client(server.url), POOL)
 

@@ -20,6 +20,10 @@ MODELS = "/srv/my $models 100%"
 URL = f"http://{GUEST}:30000"
 # ENXIO comes from the kernel's side of a node, so the user got that far.
 OPENS_NODES = "runuser -u glm-server -- cat /dev/nvidia* 2>&1; true"
+PASSES_GPU_CHECKS = """import sys
+if sys.argv[1] in ("doctor", "selftest"):
+    sys.exit(print(*sys.argv[1:]))
+"""
 
 
 @pytest.fixture(scope="module")
@@ -170,12 +174,36 @@ def test_a_driver_upgrade_keeps_both_sides_equal(rig):
     assert_reaches_the_gpus(rig)
 
 
+def test_a_host_that_fails_doctor_is_not_switched(rig):
+    arguments = [*rig.variables["glm_server_arguments"], "--mtp"]
+    output = rig.refuse(
+        "the one before serves again",
+        "--tags",
+        "service",
+        glm_server_check_gpus=True,
+        glm_server_arguments=arguments,
+    )
+    assert "FAIL  cuInit" in output
+    assert_serves(rig)
+
+
 def test_a_broken_upgrade_rolls_back(rig, tmp_path):
     checkout = shutil.copytree(
         ROOT, tmp_path / "checkout", ignore=shutil.ignore_patterns(".*", "tests")
     )
     (checkout / "overlay/glm_server/engine/launch.py").write_text("raise SystemExit('broken')")
-    rig.refuse("the one before serves again", "--tags", "service", checkout=checkout)
+    main = checkout / "overlay/glm_server/__main__.py"
+    main.write_text(PASSES_GPU_CHECKS + main.read_text())
+    arguments = [*rig.variables["glm_server_arguments"], "--ram-cache=1GiB"]
+    rig.refuse(
+        "the one before serves again",
+        "--tags",
+        "service",
+        checkout=checkout,
+        glm_server_check_gpus=True,
+        glm_server_arguments=arguments,
+    )
+    assert rig.guest("cat /opt/glm-server/releases/*/passed-*") == "doctor\nselftest --ram-cache"
     assert_serves(rig)
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from tests.provision.rig import run
 from tests.support.agreement import decode_errors, is_exact, prefill_errors, prompt
-from tests.support.servers import GLM_SERVER, assert_refused, run_cli, serving
+from tests.support.servers import GLM_SERVER, assert_refused, run_cli, serving, wait_until
 
 pytestmark = pytest.mark.provision
 ADDRESSES = ("198.51.100.1", "198.51.100.2")
@@ -81,12 +81,16 @@ def test_tensor_parallelism_across_hosts(hosts, tiny, tiny_file, tmp_path):
         assert not psutil.wait_procs(workers, 5)[1]
 
 
-def test_a_pipeline_is_the_default_and_a_stop_ends_both(hosts, tiny, tiny_file, tmp_path):
-    with serving_on(hosts, tmp_path, tiny_file, "--dtype=float32") as (first, second):
-        assert "--tp 1 --pp 2" in second.log
-        assert all(map(is_exact, hosts[0].do(prefill_errors, first, tiny)))
-        first.process.terminate()
-        assert [server.process.wait(90) for server in (first, second)] == [0, 1]
+@pytest.mark.parametrize("stopped", [0, 1])
+def test_a_pipeline_is_the_default_and_a_stop_drains(hosts, tiny, tiny_file, tmp_path, stopped):
+    with serving_on(hosts, tmp_path, tiny_file, "--dtype=float32") as servers:
+        assert "--tp 1 --pp 2" in servers[1].log
+        reply = hosts[0].begin(servers[0].generate, ids := prompt(77), 200)
+        wait_until(lambda: "Decode batch" in servers[0].log, 60, "the request to run")
+        servers[stopped].process.terminate()
+        assert not reply.done()
+        assert is_exact(decode_errors(tiny, ids, reply.result()))
+        assert [server.process.wait(90) for server in servers] == [stopped, 1 - stopped]
 
 
 def test_hosts_that_differ_are_both_refused(hosts, tiny_file):
@@ -95,7 +99,7 @@ def test_hosts_that_differ_are_both_refused(hosts, tiny_file):
         for host, model in zip(hosts, ([tiny_file], []), strict=True)
     ]
     for result in runs:
-        assert_refused(result.result(), f"the host {ADDRESSES[1]}: its model is")
+        assert_refused(result.result(), f"the host {ADDRESSES[1]}: its model is", status=75)
 
 
 @pytest.mark.parametrize("number", [0, 1])

@@ -28,9 +28,9 @@ def _note(name, facts):
 def cuda_branches():
     """sglang's model as it is built on CUDA. Its vendor kernels stay their torch forms."""
     from sglang.kernels.ops.gemm import fused_a_gemm
-    from sglang.srt.models import deepseek_v2
+    from sglang.srt.models import deepseek_nextn, deepseek_v2
 
-    deepseek_v2._is_cuda = fused_a_gemm._IS_CUDA = True
+    deepseek_v2._is_cuda = deepseek_nextn._is_cuda = fused_a_gemm._IS_CUDA = True
     fused_a_gemm._DEVICE_SM = 120
     stream = SimpleNamespace(wait_stream=lambda _: None)
 
@@ -55,7 +55,7 @@ def cuda_branches():
         is_current_stream_capturing=lambda: Graph.capturing is not None,
         get_device_capability=lambda *_: (12, 0),
     )
-    deepseek_v2.torch = forward_mla.torch = Torch(cuda=cuda)
+    deepseek_v2.torch = deepseek_nextn.torch = forward_mla.torch = Torch(cuda=cuda)
 
 
 class _NoHostReads(TorchFunctionMode):

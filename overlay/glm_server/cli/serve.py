@@ -5,8 +5,7 @@ from __future__ import annotations
 import json
 import shlex
 import tempfile
-from dataclasses import asdict, replace
-from importlib import metadata
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -14,7 +13,7 @@ import typer
 from typer import Option
 
 from glm_server.access import Access
-from glm_server.checkpoint.local import Model, read_local, servable
+from glm_server.checkpoint.local import read_local, servable
 from glm_server.cli import options
 from glm_server.cli.pull import pull_remote
 from glm_server.demo import DEMO_MODEL, GREETING
@@ -22,7 +21,7 @@ from glm_server.errors import Refusal
 from glm_server.host.address import Address
 from glm_server.host.admission import Machine
 from glm_server.host.client import Client
-from glm_server.host.cluster import DEFAULT_PORT, Cluster, Link
+from glm_server.host.cluster import DEFAULT_PORT, Cluster, Link, setup_of
 from glm_server.host.keys import KEY_VARIABLE, MAKE_ONE, find_key
 from glm_server.host.launch import Launch
 from glm_server.host.ram_cache import check_room
@@ -124,29 +123,21 @@ def serve(
         _print_command(admitted())
         return
     address.check_free()
-    if tier_bytes:
-        check_room(tier_bytes)
     if isinstance(source, Remote):
         admitted()  # before hours of download
         checked = servable(read_local(pull_remote(source)), index_sharing)
-    setup = _setup(checked, load, kernels=kernels, flags=sglang_flags, ram_cache=tier_bytes)
+    setup = setup_of(checked, load, kernels=kernels, flags=sglang_flags, ram_cache=tier_bytes)
     memories, links = cluster.meet(setup, machine.memory(), start_timeout)
     machine = replace(machine, hosts=memories)
     launch = admitted()
+    if tier_bytes:
+        check_room(launch.plan, tier_bytes)
 
     name = Path(checked.files[0]).name if model else "the demo, a tiny model that recites"
     is_interpreted = load.on_cpu and kernels == "triton"  # one step can take minutes
     stall_timeout = max(stall_timeout, start_timeout) if is_interpreted else stall_timeout
     deadlines = Deadlines(start_timeout, stall_timeout, drain_timeout)
     raise typer.Exit(_run(launch, name, machine, access, deadlines, links))
-
-
-def _setup(model: Model, load: Workload, **choices: object) -> dict[str, object]:
-    """What must be the same on every host."""
-    stored = sum(tensor.bytes for tensor in model.tensors.values())
-    release = {"release": metadata.version("glm-server")}
-    facts = {"model": f"{len(model.tensors)} tensors of {stored} bytes", **asdict(model.config)}
-    return {name: str(value) for name, value in (release | facts | asdict(load) | choices).items()}
 
 
 def _run(

@@ -60,9 +60,7 @@ def _verify_chain(
 
 def _sample_chain(*, target_probs: Tensor, **arguments: Any) -> None:
     """Samples the target at every position, and keeps drafts while they equal those samples."""
-    # A position past a rejected draft may have no token that a grammar allows.
-    chances = target_probs.flatten(0, 1).nan_to_num(1.0)
-    samples = torch.multinomial(chances, 1).view(target_probs.shape[:2])
+    samples = torch.multinomial(target_probs.flatten(0, 1), 1).view(target_probs.shape[:2])
     _verify_chain(target_predict=samples, **arguments)
 
 

@@ -65,6 +65,7 @@ def register_all(*, patched: bool) -> None:
     if isinstance(platforms.current_platform, PortableCpu):
         cpu_speculation.install()
         cpu_transfers.install()
+    speculation.survive_dead_ends()
 
 
 def wrap(wrappers: dict[str, Callable[..., Any]]) -> None:

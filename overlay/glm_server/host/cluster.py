@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import ipaddress
 import json
 import re
@@ -10,12 +11,15 @@ import select
 import socket
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 import psutil
 
+from glm_server.checkpoint.local import Model
 from glm_server.errors import PassingRefusal, Refusal
+from glm_server.planning.budget import Workload
 from glm_server.status import notify_systemd, say
 
 DEFAULT_PORT = 30100
@@ -110,7 +114,8 @@ class Cluster:
             for name, value in member["setup"].items():
                 if value != first.get(name):
                     cause = f"its {name} is {value}; on the first host it is {first.get(name)}"
-                    raise Refusal(f"the host {address}", cause, _ALIKE)
+                    # It passes when hosts are changed one after the other.
+                    raise PassingRefusal(f"the host {address}", cause, _ALIKE)
         return [member["memory"] for member in members], links
 
     def _gather(self, own: Any, deadline: float) -> tuple[list[Any], list[Link]]:
@@ -165,6 +170,16 @@ class Cluster:
             yield
         remedy = f"start every host, and let them reach {self.addresses[0]}:{self.port}"
         raise PassingRefusal(status, "not all came within --start-timeout", remedy)
+
+
+def setup_of(model: Model, load: Workload, **choices: object) -> dict[str, str]:
+    """What must be the same on every host."""
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    release = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
+    stored = sum(tensor.bytes for tensor in model.tensors.values())
+    facts = {"release": release, "model": f"{len(model.tensors)} tensors of {stored} bytes"}
+    setup = facts | asdict(model.config) | asdict(load) | choices
+    return {name: str(value) for name, value in setup.items()}
 
 
 def _address_of(interface: str) -> str:

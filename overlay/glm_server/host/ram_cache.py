@@ -9,6 +9,7 @@ from glm_server.planning.plan import Plan
 from glm_server.planning.sizes import GIB, format_bytes
 
 _KEPT_FREE = 10 * GIB  # by sglang
+_PER_PROCESS = 3 * GIB  # an allowance, for each rank and for the HTTP server
 
 
 def tier_tokens(plan: Plan, pool_tokens: int, size: int) -> int:
@@ -22,11 +23,15 @@ def tier_tokens(plan: Plan, pool_tokens: int, size: int) -> int:
     return size // per_token
 
 
-def check_room(size: int) -> None:
-    memory = psutil.virtual_memory()
-    if size + _KEPT_FREE > memory.available:
-        kind = Refusal if size + _KEPT_FREE > memory.total else PassingRefusal
-        cause = f"{format_bytes(memory.available)} are free, and sglang leaves 10 GiB of them"
+def check_room(plan: Plan, size: int) -> None:
+    """sglang checks too, but only once the model has loaded."""
+    processes = plan.tp * plan.pp // plan.load.hosts + 1
+    beside, memory = _KEPT_FREE + processes * _PER_PROCESS, psutil.virtual_memory()
+    if size + beside > memory.available:
+        kind = Refusal if size + beside > memory.total else PassingRefusal
+        cause = (
+            f"{format_bytes(memory.available)} are free, and sglang needs {format_bytes(beside)}"
+        )
         raise kind(f"--ram-cache {format_bytes(size)}", cause, "give less, or free some RAM")
 
 

@@ -22,7 +22,7 @@ from glm_server.status import SUPERVISOR_SOCKET_VARIABLE, notify_systemd, say
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _TICK = 0.5
-_READY = "Ready"
+_READY, _STOPPING = "Ready", "Stopping"  # between hosts; any other message is a phase
 
 
 @dataclass(frozen=True)
@@ -83,6 +83,7 @@ class Supervisor:
         self._phase, self._phase_since = "Starting", time.monotonic()
         self._refusal: str | None = None
         self._warming: str | None = None
+        self._stopped_by: str | None = None  # another host
 
     def run(self, command: Sequence[str], environment: Mapping[str, str], scratch: Path) -> int:
         """Returns the exit status, once no process of the engine is left."""
@@ -104,6 +105,8 @@ class Supervisor:
                 self._prober.start()
                 return self._watch()
             except HostLeft as address:
+                if self._stops:
+                    return 0
                 return _fail(f"the host {address} has stopped or failed; its log has the cause")
             finally:
                 self._prober.done.set()
@@ -116,7 +119,7 @@ class Supervisor:
         while True:
             status = self._engine.poll()
             self._tick()
-            if self._stops:
+            if self._stops or self._stopped_by:
                 return self._drain()
             if status is not None:
                 return self._ended(status)
@@ -144,6 +147,8 @@ class Supervisor:
             while (phase := link.receive()) is not None:
                 if phase == _READY:
                     self._become_ready()
+                elif phase == _STOPPING:
+                    self._stopped_by = link.address
                 else:
                     self._advance(f"{link.address}: {phase}", heard_from=link)
 
@@ -185,12 +190,18 @@ class Supervisor:
     def _drain(self) -> int:
         notify_systemd(STOPPING=1, STATUS="Finishing open requests")
         self._prober.done.set()
-        if self._ready and self._is_first:
+        if self._ready:
             say(f"finishing open requests for up to {self._deadlines.drain:g} s; Ctrl-C stops now")
-            self._engine.terminate()
+            if self._is_first:
+                self._engine.terminate()
+            else:  # its workers serve on while the first host drains
+                self._links[0].send(_STOPPING)
             deadline = time.monotonic() + self._deadlines.drain
-            while self._engine.poll() is None and self._stops == 1 and time.monotonic() < deadline:
+            while self._engine.poll() is None and self._stops < 2 and time.monotonic() < deadline:
                 self._tick()
+                self._hear_other_hosts()
+        if not self._stops:
+            raise HostLeft(self._stopped_by)
         notify_systemd(STATUS="Stopped")
         return 0
 

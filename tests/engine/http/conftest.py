@@ -18,7 +18,7 @@ def demo(tmp_path_factory):
         yield server
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def http(demo):
     headers = {"Authorization": f"Bearer {demo.key}"}
     with httpx.Client(base_url=demo.url, headers=headers, timeout=120, trust_env=False) as client:

@@ -18,6 +18,7 @@ from tests.engine.http.test_clients import (  # noqa: F401  (they run here again
     test_a_tool_loop_by_responses,
     test_output_follows_a_json_schema,
 )
+from tests.engine.http.test_requests import test_a_grammar_that_allows_nothing_or_nests_without_end  # noqa: F401
 from tests.support.agreement import EXACT, assert_holds_what_was_planned
 from tests.support.servers import serving
 

@@ -69,7 +69,8 @@ class Container:
                 keys = {key: text for key, text in keys.items() if key not in value.split(",")}
             elif re.fullmatch(f"--({SETTABLE})", flag):
                 is_new_card = flag.startswith("--net") and "hwaddr" not in value
-                keys[flag[2:]] = value + ",hwaddr=BC:24:11:00:00:01,type=veth" * is_new_card
+                card = f",hwaddr=BC:24:11:00:00:{self.id[-2:]},type=veth"
+                keys[flag[2:]] = value + card * is_new_card
             else:
                 sys.exit(f"Unknown option: {flag[2:]}")
         self.write(keys, snapshots)

@@ -2,8 +2,9 @@
 __glm_server_uses_gpus: "{{ glm_server_device == 'cuda' }}"
 __glm_server_has_guest: "{{ glm_server_platform | default('metal') != 'metal' }}"
 __glm_server_host: "{{ ansible_facts.glm_host }}"
-__glm_server_api_host: "{{ groups.glm_servers[0] if glm_server_cluster_interface else inventory_hostname }}"
-__glm_server_has_api: "{{ inventory_hostname == __glm_server_api_host }}"
+# The hosts that make up this server.
+__glm_server_peers: "{{ groups.glm_servers if glm_server_cluster_interface else [inventory_hostname] }}"
+__glm_server_has_api: "{{ inventory_hostname == __glm_server_peers[0] }}"
 __glm_server_root: /opt/glm-server
 __glm_server_pulled: "{{ glm_server_models_dir }}/pulled"
 __glm_server_guest: "{{ (glm_server_guest_id if glm_server_platform == 'proxmox' else glm_server_guest_name) | string }}"

@@ -1,5 +1,11 @@
 ---
 # `current` is what the unit runs, and `good` the last generation that gave the right answer.
+- name: Leave the old server be if one of its hosts has failed
+  ansible.builtin.assert:
+    that: __glm_server_peers is subset ansible_play_hosts
+    fail_msg: Nothing was switched, because of {{ __glm_server_peers | difference(ansible_play_hosts) | join(', ') }}.
+    quiet: true
+
 - name: Read the links, and the service's state
   ansible.builtin.shell:  # noqa: command-instead-of-module
     cmd: readlink current; echo good=$(readlink good); systemctl is-active glm-server.service
@@ -14,6 +20,16 @@
     - name: Check the GPUs with this release, which stops the old one
       ansible.builtin.include_tasks: check_gpus.yml
       when: __glm_server_uses_gpus and glm_server_check_gpus
+
+    - name: Stop at a failed check, on each host of this server
+      ansible.builtin.assert:
+        that: __glm_server_service_faults == []
+        fail_msg: "{{ __glm_server_service_faults | map(attribute='stdout') | join('\n') }}"
+        quiet: true
+      vars:
+        __glm_server_service_faults: >-
+          {{ __glm_server_peers | map('extract', hostvars) | map(attribute='__glm_server_service_tests.results', default=[])
+             | flatten | selectattr('rc', 'defined') | rejectattr('rc', 'eq', 0) | list }}
 
     - name: Restart the service, and wait for the model to load
       ansible.builtin.script: activate.sh {{ __glm_server_root }} {{ __glm_server_service_generation }}
@@ -31,7 +47,7 @@
         fail_msg: "{{ __glm_server_service_verdict.stdout | default('') or __glm_server_service_verdict.msg | default('') }}"
         quiet: true
       vars:
-        __glm_server_service_verdict: "{{ hostvars[__glm_server_api_host].__glm_server_service_trial | default({}) }}"
+        __glm_server_service_verdict: "{{ hostvars[__glm_server_peers[0]].__glm_server_service_trial | default({}) }}"
   rescue:
     - name: Keep the cause
       ansible.builtin.set_fact:
