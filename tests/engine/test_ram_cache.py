@@ -12,8 +12,8 @@ POOL = 1024
 
 
 def resume(folder, model, *probes, flags=()):
-    # The plan's pool is 65,536 tokens, which take 305 MiB.
-    sizes = ("--ram-cache", "512MiB", "--context", POOL, "--max-total-tokens", POOL)
+    # The tier is sized against the plan's pool, which takes 305 MiB: so it is three times POOL.
+    sizes = ("--ram-cache", "1GiB", "--context", POOL, "--max-total-tokens", POOL)
     with serving(folder, model, *sizes, *flags, probes=probes) as server:
         return resumes_from_ram(Client(server.url), POOL)
 

@@ -54,7 +54,7 @@ def test_the_split_across_hosts_and_for_drafting(planned, cards, load, split):
 
 
 def test_each_host_gives_its_first_cards(planned):
-    plan = planned("96,96,8,90,90,8", hosts=2, tp=2)
+    plan = planned("2x96 + 8GiB + 2x90 + 8GiB", hosts=2, tp=2)
     assert [stage.memory for stage in plan.stages] == [96 * GIB, 90 * GIB]
 
 

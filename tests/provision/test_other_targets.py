@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 
+from glm_server.demo import ARITHMETIC
 from tests.provision.rig import GUEST
 from tests.support.servers import ROOT
 
@@ -97,9 +98,7 @@ def test_two_guests_make_one_server_and_roll_back_together(new_rig, tiny_file):
         rig.host("pveam download local debian-12-standard_12.7-1_amd64.tar")
         assert "391" in rig.converge()
         shutil.copytree(tiny_file.parent, rig.root / "srv/glm-models/wrong")
-        output = rig.refuse(
-            "known answer", "--tags", "model", glm_server_model="/srv/glm-models/wrong"
-        )
+        output = rig.refuse(ARITHMETIC, "--tags", "model", glm_server_model="/srv/glm-models/wrong")
         assert " ".join(output.split()).count("the one before serves again") >= 2
         for number, phrase in ((500, "at http"), (501, f"for {GUEST},")):
             status = rig.guest("systemctl status --full glm-server", number)

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from demo.dialogues import HELLO
-from glm_server.demo import DEMO_MODEL, GREETING
+from glm_server.demo import ARITHMETIC, DEMO_MODEL, GREETING
 from glm_server.host.client import Client, RequestFailed
 from tests.provision.packages import DRIVERS, NEXT_KERNEL
 from tests.provision.rig import GUEST, HOST, OFFLINE
@@ -220,13 +220,14 @@ def test_a_model_is_swapped_and_a_wrong_one_rolled_back(rig, tiny_file):
         }
         assert TOKEN not in rig.converge("--tags", "model", "-v", glm_server_model=f"{REPO}:Q8_0")
         short = [*rig.variables["glm_server_arguments"], "--context", 128]
-        rig.refuse(
+        output = rig.refuse(
             "the one before serves again",
             "--tags",
             "model",
             glm_server_model=f"{REPO}:Q2_K",
             glm_server_arguments=short,
         )
+    assert ARITHMETIC in output
     assert_serves(rig)
     assert "GLM-Q8_0.gguf" in unit(rig, "StatusText")
 

@@ -13,7 +13,7 @@ from glm_server.host.client import Client, RequestFailed
 from glm_server.host.doctor.finding import Finding
 from glm_server.host.keys import KEY_VARIABLE
 
-_TIMEOUT, _ANSWER_TOKENS = 900, 4096
+_TIMEOUT = 900
 _SELFTEST = "run `glm-server selftest`"
 
 
@@ -21,7 +21,7 @@ def check_server(client: Client, haystack_tokens: int) -> Iterator[Finding]:
     context = _context_of(client)
     yield known_answer(client)
     yield tool_call(client)
-    tokens = min(haystack_tokens, (context - _ANSWER_TOKENS) * 9 // 10)
+    tokens = min(haystack_tokens, (context - _answer_tokens(context)) * 9 // 10)
     remedy = (
         f"check the index sharing in `glm-server inspect`, and {_SELFTEST}; the demo fails this"
     )
@@ -60,9 +60,14 @@ def _attempt(name: str, remedy: str, attempt: Callable[[], tuple[bool, str]]) ->
     return Finding(name, "ok", detail) if passed else Finding(name, "fail", detail, remedy)
 
 
+def _answer_tokens(context: int) -> int:
+    return min(4096, context // 2)
+
+
 def _ask(client: Client, question: str, **fields: Any) -> Any:
     messages = [{"role": "user", "content": question}]
-    body = {"messages": messages, "max_tokens": _ANSWER_TOKENS, "reasoning_effort": "low", **fields}
+    most = _answer_tokens(_context_of(client))
+    body = {"messages": messages, "max_tokens": most, "reasoning_effort": "low", **fields}
     return client.request("/v1/chat/completions", body, timeout=_TIMEOUT)
 
 

@@ -94,8 +94,10 @@ def _layouts(model: Model, cards: int, load: Workload) -> list[tuple[int, int]]:
         most = min(cards // tp, layers)
         if load.pp or load.mtp:
             depths = [load.pp or 1]
+        elif load.tp:
+            depths = [hosts, *range(1, hosts)]
         else:
-            depths = sorted(range(1, most + 1), reverse=not load.tp)
+            depths = list(range(most, 0, -1))
         usable = (pp for pp in depths if pp <= most and spreads_evenly(tp, pp, hosts))
         layouts += [(tp, pp) for pp in itertools.islice(usable, 1)]
     if not layouts:
