@@ -1,7 +1,8 @@
 """Times the loader against a plain read of the same file: python -m benchmarks.loading [FOLDER]
 
 It writes the first layers of GLM-5.2 with random bytes, and drops them from the page cache before
-each run. It needs no sglang; where there is one, its GGUF iterator is timed too.
+each run. The targets are 80% of that rate, and under 2 GB of host memory. It needs no
+sglang; where there is one, its GGUF iterator is timed too.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ from glm_server.engine.staging import chunks_of, stream
 from glm_server.kernels.ops import PackedMatrix, load_ops
 from glm_server.planning.placement import Placement, place
 
-LAYERS, RUNS = range(3, 5), 3
+LAYERS, RUNS = range(3, 5), 5
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
@@ -75,15 +76,12 @@ def _plain_read(path: Path, start: int, stop: int) -> None:
             os.preadv(file.fileno(), [buffer[: stop - offset]], offset)
 
 
-def _cold_seconds(path: Path, run: Callable[[], object], runs: int = RUNS) -> float:
-    seconds = []
-    for _ in range(runs):
-        with path.open("rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        start = time.perf_counter()
-        run()
-        seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds)
+def _cold_seconds(path: Path, run: Callable[[], object]) -> float:
+    with path.open("rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
 
 
 def main() -> None:
@@ -100,13 +98,16 @@ def main() -> None:
 
         name = torch.cuda.get_device_name() if DEVICE.type == "cuda" else "the CPU"
         gigabytes, extra = (stop - start) / 1e9, _load(place(model, layers=LAYERS))
-        plain = _cold_seconds(path, lambda: _plain_read(path, start, stop))
-        print(f"{gigabytes:.1f} GB onto {name}; a plain read: {gigabytes / plain:.2f} GB/s")
-        print(f"host memory beyond the weights: {extra / 1e9:.2f} GB (target 2)")
+        print(f"{gigabytes:.1f} GB onto {name}; {extra / 1e9:.2f} GB of host memory beside them")
 
         def compare(label: str, run: Callable[[], object], runs: int = RUNS) -> None:
-            seconds = _cold_seconds(path, run, runs)
-            print(f"{label}: {seconds:.2f} s, {plain / seconds:.0%} of that rate (target 80%)")
+            # In turns, since a disk's rate drifts.
+            works = partial(_plain_read, path, start, stop), run
+            pairs = [[_cold_seconds(path, work) for work in works] for _ in range(runs)]
+            shares = sorted(plain / ours for plain, ours in pairs)
+            rate = gigabytes / statistics.median(plain for plain, _ in pairs)
+            spread = f"{statistics.median(shares):.0%} ({shares[0]:.0%} to {shares[-1]:.0%})"
+            print(f"{label}: {spread} of a plain read's {rate:.1f} GB/s")
 
         for tp in (1, 8):
             placements = place(model, tp, 0, LAYERS)
