@@ -133,3 +133,21 @@ def test_the_tiles_that_a_gpu_gets(triton_ops, device, exact_dtype, monkeypatch,
     routes = samples.random_routes(tokens, 2, 1, device)
     result = triton_ops.experts(x, *parts, *routes, 1.0)
     assert_close(result, oracles.experts(x, *weights, *routes, 1.0), 2 * TOLERANCE[x.dtype])
+
+
+@pytest.mark.slow
+def test_a_layer_of_experts_at_the_size_of_one_rank_in_eight(triton_ops, device):
+    # Only the chosen experts are filled; any other gives zeros.
+    chosen, parts, weights = torch.tensor([0, 1, 77, 127, 128, 200, 254, 255]), [], []
+    for name, shape in (("Q4_K", (256, 6144)), ("Q4_K", (256, 6144)), ("Q5_K", (6144, 256))):
+        blocks = samples.random_blocks(QUANT_TYPES[name], len(chosen), *shape, "cpu")
+        parts.append(triton_ops.allocate(QUANT_TYPES[name], 256, *shape, device))
+        for expert, matrix in zip(chosen.tolist(), blocks.to(device).split(1), strict=True):
+            triton_ops.fill(parts[-1], expert, 0, matrix)
+        weights.append(oracles.decoded(name, blocks).double())
+    for tokens in (1, 9):  # routes one by one, and grouped
+        x = torch.randn(tokens, 6144, dtype=torch.bfloat16, device=device)
+        picks, shares = samples.random_routes(tokens, len(chosen), 8, device)
+        result = triton_ops.experts(x, *parts, chosen.to(picks)[picks.long()], shares, 2.5)
+        expected = oracles.experts(x, *weights, picks, shares, 2.5)
+        assert_close(result, expected, 2 * TOLERANCE[x.dtype])

@@ -38,7 +38,7 @@ def compile_all(arch: Architecture, with_every_tile: Collection[str] = ()) -> li
 
 
 def record(target: Target, with_every_tile: Collection[str] = ()) -> list[Launch]:
-    """Every decoder at one token, and every tile with the commonest types and those named."""
+    """Every decoder and every tile; all of their combinations only for the types named."""
     with recording(target) as launches:
         for quant in QUANT_TYPES.values():
             everything = quant.name in with_every_tile
@@ -51,7 +51,18 @@ def record(target: Target, with_every_tile: Collection[str] = ()) -> list[Launch
                 )
         _attention()
         _indexer()
-    return launches
+    with recording(target) as others:
+        for quant in sorted(QUANT_TYPES.values(), key=lambda quant: quant.row_bytes(256)):
+            _dense(quant, True)
+            _experts(quant, True)
+    # Some tiles are only for floats or for codebooks; the widest type stands for each.
+    widest = {_tile_of(launch): launch for launch in others}
+    covered = set(map(_tile_of, launches))
+    return launches + [launch for tile, launch in widest.items() if tile not in covered]
+
+
+def _tile_of(launch: Launch) -> tuple[str, object]:
+    return launch.kernel.__name__, launch.options.get("TILE")
 
 
 def _dense(quant: QuantType, every_tile: bool) -> PackedMatrix:
