@@ -15,7 +15,7 @@ import pytest
 
 from glm_server.host.client import Client
 from glm_server.host.supervisor import Deadlines, Supervisor
-from tests.support.servers import free_port, serving, wait_until
+from tests.support.servers import free_port, probe_environment, run_cli, serving, wait_until
 
 
 @pytest.fixture
@@ -128,6 +128,14 @@ def test_a_killed_supervisor_leaves_no_worker(tmp_path):
         workers = server.processes()
         server.process.kill()
         wait_until(lambda: not any_alive(workers), 30, "the workers to end")
+
+
+@pytest.mark.slow
+def test_a_port_that_is_taken_during_the_start_ends_it(tmp_path):
+    port, probes = str(free_port()), probe_environment(tmp_path, ["takes_the_port"])
+    result = run_cli("serve", "--device=cpu", "--port", port, timeout=300, PORT=port, **probes)
+    assert result.returncode == 1
+    assert "address already in use" in result.stderr
 
 
 @pytest.mark.parametrize(

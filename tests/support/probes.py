@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import socket
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -91,3 +92,8 @@ def index_keys_stay_behind():
     from sglang.srt.mem_cache.pool_host.dsa import DSAIndexerPoolHost
 
     DSAIndexerPoolHost.load_to_device_per_layer = lambda *_, **__: None
+
+
+def takes_the_port():
+    global _taken
+    _taken = socket.create_server(("127.0.0.1", int(os.environ["PORT"])))

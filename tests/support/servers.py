@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import socket
 import subprocess
 import sys
 import time
@@ -12,6 +11,7 @@ from pathlib import Path
 import psutil
 
 from glm_server.host.client import Client
+from glm_server.host.trial import free_port
 
 ROOT = Path(__file__).parents[2]
 GLM_SERVER = Path(sys.executable).with_name("glm-server")
@@ -29,11 +29,6 @@ def assert_refused(result, *phrases, status=2):
     assert "Traceback" not in result.stderr
     for phrase in ("fix:", *phrases):
         assert str(phrase) in result.stderr
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def wait_until(condition, seconds, what, pause=0.1):

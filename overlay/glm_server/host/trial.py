@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import os
+import random
 import socket
 import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
+from glm_server.errors import Refusal
 from glm_server.host.client import Client
 from glm_server.host.keys import KEY_VARIABLE
 
@@ -21,10 +23,17 @@ class StartFailed(Exception):
     pass
 
 
+def free_port() -> int:
+    """Below the ephemeral ones, which the engine's own sockets take before its server listens."""
+    for port in random.SystemRandom().sample(range(20_000, 30_000), 100):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise Refusal("127.0.0.1", "no port from 20000 to 29999 is free", "bring up loopback")
+
+
 @contextmanager
 def trial_server(flags: Sequence[str], log: Path) -> Iterator[tuple[Client, psutil.Process]]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     command = [sys.executable, "-P", "-m", "glm_server", "serve", *flags, f"--port={port}"]
     not_ours = (KEY_VARIABLE, "CREDENTIALS_DIRECTORY", "NOTIFY_SOCKET")
     environment = {name: value for name, value in os.environ.items() if name not in not_ours}

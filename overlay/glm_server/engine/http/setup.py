@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import ipaddress
+import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -107,6 +108,11 @@ def _detokenize(stock: Callable[..., Any], serving: Any, request: Any, *rest: An
 
 def _freeze_gc(_stock: Callable[[Any], None], _server_args: Any) -> None:
     """Stock asks for this over HTTP, by a route that the gate closes."""
-    while _manager().event_loop is None:  # until the supervisor's first request
-        time.sleep(0.1)
-    asyncio.run_coroutine_threadsafe(_manager().freeze_gc(), _manager().event_loop).result()
+
+    def freeze() -> None:
+        while _manager().event_loop is None:  # until the supervisor's first request
+            time.sleep(0.1)
+        asyncio.run_coroutine_threadsafe(_manager().freeze_gc(), _manager().event_loop).result()
+
+    # A failing start joins the caller's thread, and that request would never come.
+    threading.Thread(target=freeze, daemon=True).start()
