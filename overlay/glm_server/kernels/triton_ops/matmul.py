@@ -104,6 +104,7 @@ def _some_experts(
         return
     up_tile = tile_table.for_experts("group_up", routes, (gate, up))
     down_tile = tile_table.for_experts("group_down", routes, (down,))
+    down_tile = replace(down_tile, tokens=up_tile.tokens)  # they share one sorting
     groups = group_routes(ids, gate.stack, up_tile.tokens)
     outputs = x.new_empty(routes, down.rows)
     _routed(x, hidden, (gate, up), groups, None, scale, up_tile)

@@ -23,7 +23,7 @@ _MOST_STAGED_BYTES = 80 << 10  # leaves room to turn a result around
 _ANY = 1 << 62
 
 # Each work's tiles, by the most tokens that they serve. Experts count routes (if grouped, for
-# each 256 experts), and a group's two matmuls must agree on their tokens.
+# each 256 experts).
 _DEEP = Tile(8, 8, split=True, unroll=3, registers=128)
 _WIDE = Tile(16, 8, split=True, repeats=2, registers=128)
 _STAGED = Tile(32, 4, repeats=2, stages=3)
@@ -91,6 +91,8 @@ def fitted(tile: Tile, kind: str, parts: Sequence[PackedMatrix]) -> Tile:
         formats = [max(formats, key=lambda each: each.tile_words)]
     if any(part.quant.is_float for part in parts):
         tile = replace(tile, repeats=1, unroll=1, registers=255)
+    if kind == "group_up" and any(part.quant.name == "F32" for part in parts):
+        tile = replace(tile, tokens=min(16, tile.tokens))
     if any(part.quant.name.startswith(("IQ1", "IQ2", "IQ3")) for part in parts):
         # Codebook look-ups hold many registers, and need the L1 that stages would take.
         if tile.split:
