@@ -1,6 +1,7 @@
 """One host's life, in order, from a fresh install to its removal."""
 
 import os
+import shlex
 import shutil
 import subprocess
 
@@ -175,14 +176,20 @@ def test_a_driver_upgrade_keeps_both_sides_equal(rig):
 
 
 def test_a_host_that_fails_doctor_is_not_switched(rig):
-    arguments = [*rig.variables["glm_server_arguments"], "--mtp"]
-    output = rig.refuse(
-        "the one before serves again",
-        "--tags",
-        "service",
-        glm_server_check_gpus=True,
-        glm_server_arguments=arguments,
-    )
+    # A real guest shares the driver's files with its host; the stand-in's are the host's alone.
+    version = shlex.quote(rig.host("cat /proc/driver/nvidia/version"))
+    rig.guest("mount -t tmpfs none /proc/driver && mkdir /proc/driver/nvidia")
+    try:
+        rig.guest(f"echo {version} >/proc/driver/nvidia/version")
+        output = rig.refuse(
+            "the one before serves again",
+            "--tags",
+            "service",
+            glm_server_check_gpus=True,
+            glm_server_arguments=[*rig.variables["glm_server_arguments"], "--mtp"],
+        )
+    finally:
+        rig.guest("umount /proc/driver")
     assert "FAIL  cuInit" in output
     assert_serves(rig)
 
