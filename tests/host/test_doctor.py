@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import platform
 import shutil
 import struct
 import subprocess
@@ -11,14 +12,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from glm_server.host import pcie
+from glm_server.host import pcie, toolchain
 from glm_server.host.doctor import all_reduce, cuda, environment, examination
 from glm_server.host.doctor.finding import Finding
 from glm_server.host.gpus import Gpu
 from tests.support.servers import run_cli
 
 VERSION = "NVRM version: NVIDIA UNIX Open Kernel Module for x86_64  580.95.05  Release Build\n"
-BRIDGE, LIBRARIES = "sys/devices/pci0000:00/0000:00:01.0", "usr/lib/x86_64-linux-gnu"
+BRIDGE, LIBRARIES = "sys/devices/pci0000:00/0000:00:01.0", f"usr/lib/{platform.machine()}-linux-gnu"
 CARD = f"{BRIDGE}/0000:01:00.0"
 XID = "4,90,{}000000,-;NVRM: Xid (PCI:0000:01:00): {}, pid=1, name=python\n"
 
@@ -234,6 +235,17 @@ def test_a_broken_compiler(tmp_path, monkeypatch):
     assert environment.check_toolchain().status == "fail"
     monkeypatch.setenv("PATH", str(tmp_path))
     assert "gcc, g++" in environment.check_toolchain().detail
+
+
+@pytest.mark.parametrize("folder", [LIBRARIES, "usr/lib64"])
+def test_the_linker_gets_the_64_bit_driver(tmp_path, monkeypatch, folder):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    for each in folder, "usr/lib/i386-linux-gnu", "usr/lib32", "usr/lib":
+        (tmp_path / each).mkdir(parents=True, exist_ok=True)
+        (tmp_path / each / "libcuda.so.1").touch()
+    toolchain.link_toolkit(tmp_path)
+    linked = (toolchain.cuda_home() / "lib64/libcuda.so").readlink()
+    assert linked == tmp_path / folder / "libcuda.so.1"
 
 
 def test_without_a_gpu_it_says_so(tmp_path, monkeypatch):

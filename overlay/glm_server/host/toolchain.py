@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import platform
 import sysconfig
 from importlib import metadata
 from pathlib import Path
@@ -42,7 +43,14 @@ def toolchain_environment() -> dict[str, str]:
     }
 
 
-def link_toolkit() -> None:
+def driver_library(root: Path) -> Path | None:
+    """Not just any libcuda: drivers install a 32-bit one too."""
+    folders = f"usr/lib/{platform.machine()}-linux-gnu", "usr/lib64", "usr/lib"
+    paths = (root / folder / "libcuda.so.1" for folder in folders)
+    return next((path for path in paths if path.exists()), None)
+
+
+def link_toolkit(root: Path = Path("/")) -> None:
     """Give the toolkit's wheels the layout of a system install, which is what linkers look for."""
     toolkit, home = pinned_toolkit(), cuda_home()
     links = {home / entry.name: entry for entry in toolkit.iterdir() if entry.name != "lib"}
@@ -50,7 +58,7 @@ def link_toolkit() -> None:
         links[home / "lib64" / library.name] = library
         if ".so." in library.name:
             links[home / "lib64" / f"{library.name.partition('.so.')[0]}.so"] = library
-    for driver in Path("/usr/lib").glob("*-linux-gnu/libcuda.so.1"):
+    if driver := driver_library(root):
         links[home / "lib64" / "libcuda.so"] = driver
     links[home / "lib"] = home / "lib64"
     try:

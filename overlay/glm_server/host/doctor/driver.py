@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from glm_server.host.doctor.finding import Finding, text_of
+from glm_server.host.toolchain import driver_library
 
 OLDEST_DRIVER = "580.65.06"  # for CUDA 13.0
 VERSION_FILE = "proc/driver/nvidia/version"
@@ -48,8 +49,8 @@ def _numbers(version: str) -> list[int]:
 
 
 def _check_user_space(root: Path, version: str) -> Finding:
-    links = [*root.glob("usr/lib/*-linux-gnu/libcuda.so.1"), *root.glob("usr/lib*/libcuda.so.1")]
-    found = links[0].resolve().name.removeprefix("libcuda.so.") if links else None
+    library = driver_library(root)
+    found = library.resolve().name.removeprefix("libcuda.so.") if library else None
     if found == version:
         return Finding("user space", "ok", f"libcuda {version}")
     state = f"is {found}" if found else "is not installed"
