@@ -37,6 +37,7 @@ def dequantize_into(out: Tensor, matrix: PackedMatrix, first_row: int) -> None:
         columns,
         FORMAT=format_of(matrix.quant),
         STRIPS=strips,
+        maxnreg=96 if matrix.quant.name == "IQ2_S" else None,  # or it spills on SM120
     )
 
 
