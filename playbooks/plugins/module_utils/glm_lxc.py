@@ -45,8 +45,11 @@ class LxcGuest:
         return "RUNNING" in self._run("lxc-info", "--state", "--name", self._name)
 
     def start(self) -> None:
-        # In a unit, so that it outlives the ssh session's cgroup.
-        self._run("systemctl", "start", f"lxc@{self._name}.service")
+        # The autostart may get there first, and lxc@ stops a guest that it finds running.
+        self._module.run_command(["systemctl", "start", "lxc.service"])  # lxc@ only wants it, too
+        if not self.is_running():
+            # In a unit, so that it outlives the ssh session's cgroup.
+            self._run("systemctl", "start", f"lxc@{self._name}.service")
         self._run("lxc-wait", "--name", self._name, "--state", "RUNNING", "--timeout", 60)
 
     def stop(self) -> None:
