@@ -41,7 +41,7 @@ def test_plain_lxc_with_someone_elses_driver_and_a_user_with_sudo(new_rig):
         rig.refuse("nvidia_uvm is not loaded with HMM off")
         rig.host("rm /run/gpu-is-busy")
 
-        rig.host("systemctl stop lxc")  # so that its autostart meets the new guest
+        rig.host("systemctl stop lxc")  # LXC's own service may be down
         tags = ("--tags", "driver,uvm,guest")
         rig.converge(*tags)
         assert rig.host("cat /sys/module/nvidia_uvm/parameters/uvm_disable_hmm") == "Y"
