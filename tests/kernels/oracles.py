@@ -85,3 +85,18 @@ def best(scores, topk):
     """Positions, ascending and padded; of equal scores the lowest."""
     chosen = sorted(np.lexsort((np.arange(len(scores)), -scores.numpy()))[:topk].tolist())
     return chosen + [-1] * (topk - len(chosen))
+
+
+def rms_norm(x, weight, eps):
+    x = x.cpu().double()
+    return x / (x.square().mean(1, keepdim=True) + eps).sqrt() * weight.cpu()
+
+
+def route(logits, bias, rule):
+    chances = 1 / (1 + torch.exp(-logits.cpu().double()))
+    merits = (chances + bias.cpu()).tolist()
+    groups = np.array_split(np.arange(len(merits)), rule.groups)
+    groups.sort(key=lambda group: -sum(sorted(merits[expert] for expert in group)[-2:]))
+    allowed = np.concatenate(groups[: rule.kept_groups]).tolist()
+    ids = sorted(allowed, key=lambda expert: -merits[expert])[: rule.choices]
+    return ids, chances[ids] / (chances[ids].sum() if rule.normalized else 1)

@@ -53,6 +53,19 @@ def test_experts_skip_padded_routes(ops, device, exact_dtype, tokens, choices, i
     assert torch.equal(x.nan_to_num(), before.nan_to_num())
 
 
+@pytest.mark.parametrize(("tokens", "width"), [(1, 96), (2, 672), (11, 96)])
+def test_the_shared_expert_is_added_unscaled(ops, device, exact_dtype, tokens, width):
+    parts, weights = feed_forward(ops, device, 5)
+    shared, own = feed_forward(ops, device, 1, ("Q6_K", "Q5_K", "Q8_0"), width)
+    x = torch.randn(tokens, 256, dtype=exact_dtype, device=device)
+    ids, shares = samples.random_routes(tokens, 5, 3, device)
+    ids[0, 0] = -1
+    expected = oracles.experts(x, *weights, ids, shares, 2.5)
+    expected += oracles.mlp(x.cpu().double(), *(stack[0] for stack in own))
+    result = ops.experts(x, *parts, ids, shares, 2.5, shared)
+    assert_close(result, expected, 2 * TOLERANCE[x.dtype])
+
+
 def test_one_expert_may_get_every_token(triton_ops, device, exact_dtype):
     parts, weights = feed_forward(triton_ops, device, 6)
     x = torch.randn(300, 256, dtype=exact_dtype, device=device)
@@ -63,7 +76,7 @@ def test_one_expert_may_get_every_token(triton_ops, device, exact_dtype):
 
 @pytest.mark.parametrize(("routes", "size"), [(1, 8), (70, 8), (1500, 16), (5000, 4)])
 def test_every_route_is_in_one_batch_of_its_expert(triton_ops, device, routes, size):
-    from glm_server.kernels.triton_ops.routing import group_routes
+    from glm_server.kernels.triton_ops.route_groups import group_routes
 
     ids = (torch.rand(routes) ** 3 * 13).int() - 1
     ids[0] = 11
@@ -97,9 +110,10 @@ def test_bf16_activations_keep_their_range(ops, device):
 
 
 def test_work_is_cut_to_fit_the_scratch(triton_ops, device, exact_dtype, monkeypatch):
-    from glm_server.kernels.triton_ops import matmul
+    from glm_server.kernels.triton_ops import matmul, mixture
 
-    monkeypatch.setattr(matmul, "MATMUL_SCRATCH_BYTES", 32 * 256 * exact_dtype.itemsize)
+    for module in matmul, mixture:
+        monkeypatch.setattr(module, "MATMUL_SCRATCH_BYTES", 32 * 256 * exact_dtype.itemsize)
     parts, weights = feed_forward(triton_ops, device, 2, width=96)
     x = torch.randn(600, 256, dtype=exact_dtype, device=device)
     expected = x.cpu().double() @ torch.cat([weights[0][0], weights[1][0]]).T

@@ -40,3 +40,6 @@ class PackedMatrix:
                 f"{blocks.dtype} {list(blocks.shape)} at matrix {first_matrix}, row {first_row} "
                 f"is not part of {self.quant.name} {[self.stack, self.rows, self.columns]}"
             )
+
+
+FeedForward = tuple[PackedMatrix, PackedMatrix, PackedMatrix]  # gate, up and down

@@ -1,4 +1,4 @@
-"""The operations that the engine needs, and the choice between their two implementations."""
+"""The operations that the model needs, and the choice between their two implementations."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from glm_server.checkpoint.quant_types import QuantType
-from glm_server.kernels.matrix import PackedMatrix
+from glm_server.kernels.matrix import FeedForward, PackedMatrix
+from glm_server.kernels.routing_rule import RoutingRule
 
 Kind = Literal["triton", "torch"]
 
@@ -30,10 +31,29 @@ class Ops(Protocol):
         """[stack, rows, columns]."""
 
     def embed(self, ids: Tensor, matrix: PackedMatrix, dtype: torch.dtype) -> Tensor:
-        """The rows `ids`, as [T, columns]."""
+        """The rows `ids`, as [T, columns]. An id outside the matrix gives zeros."""
 
     def linear(self, x: Tensor, parts: Sequence[PackedMatrix]) -> Tensor:
         """x times each part's transpose, side by side. Parts may differ in type."""
+
+    def per_head(self, x: Tensor, stack: PackedMatrix) -> Tensor:
+        """[T, H, columns] to [T, H, rows]: each head times the transpose of its own matrix."""
+
+    def add_norm(
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        weight: Tensor,
+        eps: float,
+        probe: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The RMS norm of x + residual; that sum; and the norm times `probe`'s transpose.
+
+        `probe` and its product are fp32, since they feed a top-k that rounding would flip.
+        """
+
+    def route(self, logits: Tensor, bias: Tensor, rule: RoutingRule) -> tuple[Tensor, Tensor]:
+        """Each token's experts, best first, and their weights. `bias` sways only the choice."""
 
     def gated_mlp(
         self, x: Tensor, gate: PackedMatrix, up: PackedMatrix, down: PackedMatrix
@@ -49,8 +69,27 @@ class Ops(Protocol):
         expert_ids: Tensor,
         expert_weights: Tensor,
         scale: float,
+        shared: FeedForward | None = None,
     ) -> Tensor:
-        """`scale` times the weighted sum of each token's experts. An id of -1 adds nothing."""
+        """`scale` times the weighted sum of each token's experts, plus the `shared` one.
+
+        An id of -1 adds nothing.
+        """
+
+    def split_latents(
+        self,
+        latents: Tensor,
+        norms: tuple[Tensor, Tensor],
+        eps: float,
+        cos_sin: Tensor,
+        positions: Tensor,
+        cache: Tensor,
+        slots: Tensor,
+    ) -> Tensor:
+        """A row is the query's latent, the key's 512 and 64 for rope. Returns the first, normed.
+
+        The second is normed and the third rotated, and both are written as by `store_latent`.
+        """
 
     def store_latent(self, cache: Tensor, slots: Tensor, latent: Tensor, rope: Tensor) -> None:
         """Write [T, 512] and [T, 64] to the attention cache (see `caches`)."""
@@ -92,6 +131,19 @@ class Ops(Protocol):
         self, q_latent: Tensor, q_rope: Tensor, cache: Tensor, slots: Tensor, scale: float
     ) -> Tensor:
         """Attention of [T, H, 512] and [T, H, 64] over `slots`. A row of only -1 gives zeros."""
+
+    def attend(
+        self,
+        q_latent: Tensor,
+        q_rope: Tensor,
+        cos_sin: Tensor,
+        positions: Tensor,
+        cache: Tensor,
+        slots: Tensor,
+        scale: float,
+        values: PackedMatrix,
+    ) -> Tensor:
+        """Rope on `q_rope`, `sparse_attention`, and `per_head` with `values`."""
 
 
 @functools.cache

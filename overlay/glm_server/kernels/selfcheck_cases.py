@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -12,10 +13,11 @@ from torch import Tensor
 from glm_server.checkpoint.quant_types import QUANT_TYPES
 from glm_server.kernels import samples
 from glm_server.kernels.caches import INDEX_DIM, INDEX_HEADS, INDEX_PAGE_BYTES, LATENT, PAGE, ROPE
-from glm_server.kernels.matrix import PackedMatrix
+from glm_server.kernels.matrix import FeedForward, PackedMatrix
 from glm_server.kernels.ops import Ops
 from glm_server.kernels.reference.attention import read_latent
 from glm_server.kernels.reference.indexer import read_index_keys
+from glm_server.kernels.routing_rule import RoutingRule
 
 # Rounding to bf16 costs about 2e-3, and a matmul rounds its scales, weights and result.
 _ROUNDED_ONCE, _MATMUL, _TWO_MATMULS = 4e-3, 6e-3, 1e-2
@@ -43,6 +45,7 @@ def all_cases(device: torch.device) -> Iterator[Case]:
     for cache_dtype in (torch.bfloat16, torch.uint8):
         yield from _attention_cases(cache_dtype, topk, device)
     yield from _indexer_cases(topk, device)
+    yield from _norm_cases(hidden, device)
 
 
 def _weights(
@@ -62,8 +65,10 @@ def _experts_case(
         return torch.randn_like(x), ids, weights
 
     def run(ops: Ops, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        gate, up, down = (part(ops) for part in parts)
-        return ops.experts(x, gate, up, down, ids, weights, 2.5)
+        gate, up, down, *shared = (part(ops) for part in parts)
+        return ops.experts(
+            x, gate, up, down, ids, weights, 2.5, cast(FeedForward, tuple(shared)) or None
+        )
 
     return Case(f"experts {name}, {len(x)} tokens", make_inputs, run, _TWO_MATMULS)
 
@@ -101,9 +106,9 @@ def _layer_cases(
     experts = 16 if device.type == "cuda" else 8
     routed = [_weights(kind, experts, rows, columns, device) for kind, rows, columns in shapes]
     gate, up, down = (_weights(kind, 1, rows, columns, device) for kind, rows, columns in shapes)
-    for tokens in (1, 13, 60, 600) if device.type == "cuda" else (1, 13):
+    for tokens in (1, 5, 13, 60, 600) if device.type == "cuda" else (1, 13):
         x = torch.empty(tokens, hidden, dtype=dtype, device=device)
-        yield _experts_case(name, routed, x, experts, 8)
+        yield _experts_case(name, [*routed, up, gate, down], x, experts, 8)
         for kind, run, tolerance in (
             ("linear", lambda ops, x: ops.linear(x, [gate(ops), up(ops)]), _MATMUL),
             ("mlp", lambda ops, x: ops.gated_mlp(x, gate(ops), up(ops), down(ops)), _TWO_MATMULS),
@@ -135,10 +140,34 @@ def _attention_cases(cache_dtype: torch.dtype, topk: int, device: torch.device) 
     def attend(ops: Ops, query: Tensor, slots: Tensor) -> Tensor:
         return ops.sparse_attention(query[..., :LATENT], query[..., LATENT:], cache, slots, 1 / 16)
 
+    cos_sin, norms = samples.rope_table(600, device), torch.randn(2, LATENT, device=device).unbind()
+    stacks = {
+        heads: [_weights("Q8_0", heads, *shape, device) for shape in ((LATENT, 192), (256, LATENT))]
+        for heads in (8, 16)
+    }
+
+    def split(ops: Ops, slots: Tensor, rows: Tensor) -> Tensor:
+        written = samples.empty_latent_cache(len(slots), cache_dtype, device)
+        latents = torch.cat([rows[:, ROPE:], rows], dim=1)
+        query = ops.split_latents(
+            latents, (norms[0], norms[1]), 1e-5, cos_sin, slots, written, slots
+        )
+        return torch.cat([query, read_latent(written, slots)], dim=1)
+
+    def absorbed(ops: Ops, query: Tensor, slots: Tensor) -> Tensor:
+        keys, values = (stack(ops) for stack in stacks[query.shape[1]])
+        q_latent, at = ops.per_head(query[..., :192], keys), torch.arange(len(query), device=device)
+        return ops.attend(
+            q_latent, query[..., LATENT:], cos_sin, at.flip(0), cache, slots, 1 / 16, values
+        )
+
     yield Case(f"store_latent {kind}", rows, store, 0)
-    for tokens, heads in (1, 8), (5, 16), (600 if device.type == "cuda" else 6, 8):
+    yield Case(f"split_latents {kind}", rows, split, _ROUNDED_ONCE)
+    for tokens, heads in (1, 8), (5, 16), *([(40, 8), (600, 8)] if device.type == "cuda" else []):
         name = f"sparse_attention {kind}, {heads} heads, {tokens} tokens"
         yield Case(name, functools.partial(queries, tokens, heads), attend, _ROUNDED_ONCE)
+        name = name.replace("sparse_attention", "per_head and attend")
+        yield Case(name, functools.partial(queries, tokens, heads), absorbed, _TWO_MATMULS)
 
 
 def _indexer_cases(topk: int, device: torch.device) -> Iterator[Case]:
@@ -174,3 +203,25 @@ def _indexer_cases(topk: int, device: torch.device) -> Iterator[Case]:
         yield Case(
             name, functools.partial(batch, counts), select, _NEAR_TIES, samples.share_missing
         )
+
+
+def _norm_cases(hidden: int, device: torch.device) -> Iterator[Case]:
+    weight, probe = torch.randn(hidden, device=device), torch.randn(256, hidden, device=device)
+
+    def pair(tokens: int) -> tuple[Tensor, ...]:
+        return torch.randn(2, tokens, hidden, device=device).bfloat16().unbind()
+
+    def norm(ops: Ops, x: Tensor, residual: Tensor) -> Tensor:
+        normed, total, probed = ops.add_norm(x, residual, weight, 1e-5, probe)
+        assert probed is not None
+        return torch.cat([normed, total, probed * hidden**-0.5], dim=1)
+
+    def route(rule: RoutingRule, ops: Ops, logits: Tensor) -> Tensor:
+        ids, weights = ops.route(logits, weight[:256] / 10, rule)
+        return torch.zeros_like(logits).scatter_(1, ids.long(), weights)
+
+    for tokens in (1, 5, 40, 600) if device.type == "cuda" else (1, 9):
+        yield Case(f"add_norm, {tokens} tokens", functools.partial(pair, tokens), norm, _NEAR_TIES)
+    for rule in RoutingRule(8), RoutingRule(8, 8, 3, normalized=False):
+        name, run = f"route, {rule.groups} groups", functools.partial(route, rule)
+        yield Case(name, lambda: (torch.randn(9, 256, device=device),), run, 1e-5)

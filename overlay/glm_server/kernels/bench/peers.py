@@ -14,7 +14,7 @@ from torch import Tensor
 from glm_server.checkpoint.quant_types import QuantType
 from glm_server.kernels.bench.timing import Call
 
-_SPARSE_MLA = "kernels/ops/attention/dsa/triton_sparse_mla_prefill.py"
+SPARSE_MLA = "kernels/ops/attention/dsa/triton_sparse_mla_prefill.py"
 _MOST_VECTOR_ROUTES = 65535
 
 
@@ -33,7 +33,7 @@ def find_peers(gguf_library: Path | None, sparse_mla_file: Path | None) -> Peers
     elif importlib.util.find_spec("sgl_kernel"):
         gguf = importlib.import_module("sgl_kernel")
     if not sparse_mla_file and (sglang := importlib.util.find_spec("sglang")) and sglang.origin:
-        sparse_mla_file = Path(sglang.origin).parent / _SPARSE_MLA
+        sparse_mla_file = Path(sglang.origin).parent / SPARSE_MLA
     return Peers(gguf, _load(sparse_mla_file).sparse_mla_prefill if sparse_mla_file else None)
 
 

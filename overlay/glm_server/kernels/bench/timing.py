@@ -35,11 +35,11 @@ def microseconds(calls: Sequence[Call], device: torch.device) -> float:
             call()
 
     graph, _ = capture(in_turn)
-    replays = 3 if _replay(graph, 1)[0] > 5000 else 15
-    return statistics.median(_replay(graph, replays)) / len(calls)
+    replays = 3 if replay_times(graph, 1)[0] > 5000 else 15
+    return statistics.median(replay_times(graph, replays)) / len(calls)
 
 
-def _replay(graph: torch.cuda.CUDAGraph, times: int) -> list[float]:
+def replay_times(graph: torch.cuda.CUDAGraph, times: int) -> list[float]:
     events = [torch.cuda.Event(enable_timing=True) for _ in range(times + 1)]
     graph.replay()  # so that the card is busy while the timed ones are queued
     events[0].record()

@@ -21,6 +21,7 @@ from glm_server.kernels.matrix import PackedMatrix
 from glm_server.kernels.offline.architectures import Architecture
 from glm_server.kernels.offline.compiler import in_parallel, variants_of
 from glm_server.kernels.offline.machine_code import KernelReport, report
+from glm_server.kernels.routing_rule import RoutingRule
 from glm_server.kernels.shapes import CHOICES, EXPERT_WIDTH, EXPERTS, HIDDEN, TOPK, dense_layers
 from glm_server.kernels.triton_ops.launch import Launch, Target, recording
 
@@ -51,6 +52,7 @@ def record(target: Target, with_every_tile: Collection[str] = ()) -> list[Launch
                 )
         _attention()
         _indexer()
+        _norms()
     with recording(target) as others:
         for quant in sorted(QUANT_TYPES.values(), key=lambda quant: quant.row_bytes(256)):
             _dense(quant, True)
@@ -79,9 +81,10 @@ def _dense(quant: QuantType, every_tile: bool) -> PackedMatrix:
 
 
 def _experts(quant: QuantType, every_tile: bool) -> None:
+    shared = _feed_forward(QUANT_TYPES["Q8_0"], 1)
     for tokens in _EVERY_SIZE if every_tile else (1,):
         routes = _ints(tokens, CHOICES), _floats(tokens, CHOICES)
-        ops.experts(_new(tokens, HIDDEN), *_feed_forward(quant, EXPERTS), *routes, 2.5)
+        ops.experts(_new(tokens, HIDDEN), *_feed_forward(quant, EXPERTS), *routes, 2.5, shared)
 
 
 def _feed_forward(quant: QuantType, stack: int) -> tuple[PackedMatrix, PackedMatrix, PackedMatrix]:
@@ -92,10 +95,28 @@ def _feed_forward(quant: QuantType, stack: int) -> tuple[PackedMatrix, PackedMat
 def _attention() -> None:
     for cache in _new(64, LATENT + ROPE), _new(64, FP8_ROW_BYTES, dtype=torch.uint8):
         ops.store_latent(cache, _longs(8), _new(8, LATENT), _new(8, ROPE))
+        norms, rope = (_floats(2048), _floats(LATENT)), (_floats(64, ROPE), _longs(8))
+        ops.split_latents(_new(8, 2048 + LATENT + ROPE), norms, 1e-5, *rope, cache, _longs(8))
         for heads in 8, 16:
+            keys, values = (
+                ops.allocate(QUANT_TYPES["Q8_0"], heads, *shape, "meta")
+                for shape in ((LATENT, 192), (256, LATENT))
+            )
             for tokens in _EVERY_SIZE:
                 queries = _new(tokens, heads, LATENT), _new(tokens, heads, ROPE)
-                ops.sparse_attention(*queries, cache, _ints(tokens, TOPK), 1 / 16)
+                slots = _ints(tokens, TOPK)
+                ops.sparse_attention(*queries, cache, slots, 1 / 16)
+                ops.per_head(_new(tokens, heads, 256)[..., :192], keys)
+                ops.attend(*queries, rope[0], rope[1], cache, slots, 1 / 16, values)
+
+
+def _norms() -> None:
+    for tokens in _EVERY_SIZE:
+        x = _new(tokens, HIDDEN)
+        for residual in None, x:
+            for probe in None, _floats(INDEX_HEADS, HIDDEN), _floats(EXPERTS, HIDDEN):
+                ops.add_norm(x, residual, _floats(HIDDEN), 1e-5, probe)
+    ops.route(_floats(1, EXPERTS), _floats(EXPERTS), RoutingRule(CHOICES))
 
 
 def _indexer() -> None:

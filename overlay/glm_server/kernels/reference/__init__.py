@@ -3,8 +3,15 @@
 It reads indices on the host, so it cannot be captured in a CUDA graph.
 """
 
-from glm_server.kernels.reference.attention import sparse_attention, store_latent
+from glm_server.kernels.reference.attention import (
+    attend,
+    sparse_attention,
+    split_latents,
+    store_latent,
+)
 from glm_server.kernels.reference.indexer import locate, select_keys, store_index_keys
+from glm_server.kernels.reference.norms import add_norm
+from glm_server.kernels.reference.router import route
 from glm_server.kernels.reference.weights import (
     allocate,
     dequantize,
@@ -13,10 +20,13 @@ from glm_server.kernels.reference.weights import (
     fill,
     gated_mlp,
     linear,
+    per_head,
 )
 
 __all__ = [
+    "add_norm",
     "allocate",
+    "attend",
     "dequantize",
     "embed",
     "experts",
@@ -24,8 +34,11 @@ __all__ = [
     "gated_mlp",
     "linear",
     "locate",
+    "per_head",
+    "route",
     "select_keys",
     "sparse_attention",
+    "split_latents",
     "store_index_keys",
     "store_latent",
 ]

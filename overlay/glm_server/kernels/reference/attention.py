@@ -5,10 +5,28 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from glm_server.kernels.caches import FP8_GROUP, FP8_ROPE_START, LATENT
+from glm_server.kernels.caches import FP8_GROUP, FP8_ROPE_START, LATENT, ROPE
+from glm_server.kernels.matrix import PackedMatrix
 from glm_server.kernels.reference.fp8 import from_fp8, to_fp8
+from glm_server.kernels.reference.rope import rotate
+from glm_server.kernels.reference.weights import per_head
 
 _GATHERED_ROWS = 1 << 15
+
+
+def split_latents(
+    latents: Tensor,
+    norms: tuple[Tensor, Tensor],
+    eps: float,
+    cos_sin: Tensor,
+    positions: Tensor,
+    cache: Tensor,
+    slots: Tensor,
+) -> Tensor:
+    query, key, rope = latents.float().split([len(norms[0]), LATENT, ROPE], dim=1)
+    key = torch.rms_norm(key, (LATENT,), norms[1], eps)
+    store_latent(cache, slots, key, rotate(rope, cos_sin[positions]))
+    return torch.rms_norm(query, norms[0].shape, norms[0], eps).to(latents.dtype)
 
 
 def store_latent(cache: Tensor, slots: Tensor, latent: Tensor, rope: Tensor) -> None:
@@ -45,3 +63,17 @@ def sparse_attention(
         weights = scores.softmax(-1).masked_fill_(absent[:, None], 0)
         output[tokens] = weights @ rows[..., :LATENT]
     return output
+
+
+def attend(
+    q_latent: Tensor,
+    q_rope: Tensor,
+    cos_sin: Tensor,
+    positions: Tensor,
+    cache: Tensor,
+    slots: Tensor,
+    scale: float,
+    values: PackedMatrix,
+) -> Tensor:
+    q_rope = rotate(q_rope.float(), cos_sin[positions, None]).to(q_rope.dtype)
+    return per_head(sparse_attention(q_latent, q_rope, cache, slots, scale), values)

@@ -7,8 +7,9 @@ from torch import Tensor
 from torch.nn.functional import layer_norm
 
 from glm_server.checkpoint.quant_types import INDEXER_SCRATCH_BYTES
-from glm_server.kernels.caches import INDEX_DIM, INDEX_NORM_EPS, PAGE, ROPE
+from glm_server.kernels.caches import INDEX_DIM, INDEX_NORM_EPS, PAGE
 from glm_server.kernels.reference.fp8 import from_fp8, to_fp8
+from glm_server.kernels.reference.rope import rotate
 
 
 def store_index_keys(
@@ -21,7 +22,7 @@ def store_index_keys(
     positions: Tensor,
 ) -> None:
     keys = layer_norm(keys.float(), (INDEX_DIM,), norm_weight, norm_bias, INDEX_NORM_EPS)
-    keys = _rotate(keys, cos_sin[positions])
+    keys = rotate(keys, cos_sin[positions])
     where = slots // PAGE, slots % PAGE
     if cache.dtype == torch.uint8:
         codes, scales = to_fp8(keys)
@@ -41,7 +42,7 @@ def index_scores(
     queries: Tensor, head_weights: Tensor, angles: Tensor, keys: Tensor, fp8: bool
 ) -> Tensor:
     """[T, len(keys)], with no causal mask. `angles` holds each token's row of `cos_sin`."""
-    queries = _rotate(queries.float(), angles[:, None])
+    queries = rotate(queries.float(), angles[:, None])
     if fp8:
         queries = from_fp8(*to_fp8(queries))
     weights = head_weights * (queries.shape[1] * INDEX_DIM) ** -0.5
@@ -82,13 +83,6 @@ def _best(scores: Tensor, last: Tensor, topk: int) -> Tensor:
     ranked = scores.masked_fill_(unseen, -torch.inf).argsort(dim=1, descending=True, stable=True)
     chosen = ranked[:, :topk].sort().values
     return chosen.masked_fill_(chosen > last, -1).int()
-
-
-def _rotate(values: Tensor, angles: Tensor) -> Tensor:
-    cos, sin = angles.chunk(2, dim=-1)
-    even, odd = values[..., 0:ROPE:2], values[..., 1:ROPE:2]
-    pairs = torch.stack([even * cos - odd * sin, odd * cos + even * sin], dim=-1)
-    return torch.cat([pairs.flatten(-2), values[..., ROPE:]], dim=-1)
 
 
 def _keys_of(cache: Tensor) -> Tensor:

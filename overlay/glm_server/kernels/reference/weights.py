@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from glm_server.checkpoint.quant_types import QuantType
-from glm_server.kernels.matrix import PackedMatrix
+from glm_server.kernels.matrix import FeedForward, PackedMatrix
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
@@ -59,11 +59,17 @@ def dequantize(matrix: PackedMatrix, dtype: torch.dtype) -> Tensor:
 
 
 def embed(ids: Tensor, matrix: PackedMatrix, dtype: torch.dtype) -> Tensor:
-    return _decode(matrix.quant, matrix.data[0, ids]).to(dtype)
+    known = (ids >= 0) & (ids < matrix.rows)
+    return _decode(matrix.quant, matrix.data[0, ids * known]).where(known[:, None], 0).to(dtype)
 
 
 def linear(x: Tensor, parts: Sequence[PackedMatrix]) -> Tensor:
     return torch.cat([_product(x, part, 0) for part in parts], dim=1).to(x.dtype)
+
+
+def per_head(x: Tensor, stack: PackedMatrix) -> Tensor:
+    heads = [_product(x[:, head], stack, head) for head in range(stack.stack)]
+    return torch.stack(heads, dim=1).to(x.dtype)
 
 
 def gated_mlp(x: Tensor, gate: PackedMatrix, up: PackedMatrix, down: PackedMatrix) -> Tensor:
@@ -78,13 +84,14 @@ def experts(
     expert_ids: Tensor,
     expert_weights: Tensor,
     scale: float,
+    shared: FeedForward | None = None,
 ) -> Tensor:
     total = x.new_zeros(len(x), down.rows, dtype=torch.float32)
     for expert in expert_ids[expert_ids >= 0].unique().tolist():
         tokens, choices = torch.where(expert_ids == expert)
         output = _expert(x[tokens], gate, up, down, expert)
         total.index_add_(0, tokens, output * expert_weights[tokens, choices, None])
-    return (total * scale).to(x.dtype)
+    return (total * scale + (_expert(x, *shared, 0) if shared else 0)).to(x.dtype)
 
 
 def _expert(

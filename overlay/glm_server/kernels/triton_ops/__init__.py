@@ -1,14 +1,19 @@
 """`Ops` in Triton: compiled on a GPU, interpreted on a CPU."""
 
-from glm_server.kernels.triton_ops.attention import sparse_attention
-from glm_server.kernels.triton_ops.cache_writes import store_index_keys, store_latent
+from glm_server.kernels.triton_ops.attention import attend, sparse_attention
+from glm_server.kernels.triton_ops.cache_writes import split_latents, store_index_keys, store_latent
 from glm_server.kernels.triton_ops.indexer import locate, select_keys
-from glm_server.kernels.triton_ops.matmul import experts, gated_mlp, linear
+from glm_server.kernels.triton_ops.matmul import gated_mlp, linear, per_head
+from glm_server.kernels.triton_ops.mixture import experts
+from glm_server.kernels.triton_ops.norms import add_norm
 from glm_server.kernels.triton_ops.repack import allocate, fill
+from glm_server.kernels.triton_ops.router import route
 from glm_server.kernels.triton_ops.unpack import dequantize, embed
 
 __all__ = [
+    "add_norm",
     "allocate",
+    "attend",
     "dequantize",
     "embed",
     "experts",
@@ -16,8 +21,11 @@ __all__ = [
     "gated_mlp",
     "linear",
     "locate",
+    "per_head",
+    "route",
     "select_keys",
     "sparse_attention",
+    "split_latents",
     "store_index_keys",
     "store_latent",
 ]

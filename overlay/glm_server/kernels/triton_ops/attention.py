@@ -1,8 +1,4 @@
-"""Sparse latent attention.
-
-Keys are the M side of each dot and heads the N side, so eight heads need no padding. Each of four
-warps owns a quarter of the latent, which is also what one fp8 scale covers.
-"""
+"""Sparse latent attention: how its keys are split among programs, and the splits merged."""
 
 from __future__ import annotations
 
@@ -11,21 +7,20 @@ from dataclasses import dataclass
 
 import torch
 import triton
-import triton.language as tl
 from torch import Tensor
 
 from glm_server.kernels.caches import LATENT
-from glm_server.kernels.triton_ops.launch import Target, launch, rows_of, target_of
-from glm_server.kernels.triton_ops.primitives import (
-    dot,
-    from_e4m3_twin,
-    inline,
-    look_up,
-    narrow,
-    widen,
+from glm_server.kernels.matrix import PackedMatrix
+from glm_server.kernels.triton_ops.attention_kernels import (
+    merge_splits_kernel,
+    sparse_attention_kernel,
 )
+from glm_server.kernels.triton_ops.launch import KNOBS, Target, launch, rows_of, target_of
+from glm_server.kernels.triton_ops.matmul import merged_per_head, per_head
 
 _MOST_SPLITS = 64
+# Up to here each token decodes the value matrices for itself, which saves the merge's launch.
+_MOST_FUSED_TOKENS = 8
 
 
 @dataclass(frozen=True)
@@ -48,23 +43,53 @@ def tile_for(target: Target, fp8: bool, heads: int) -> AttentionTile:
 def sparse_attention(
     q_latent: Tensor, q_rope: Tensor, cache: Tensor, slots: Tensor, scale: float
 ) -> Tensor:
+    parts, log_sums = _in_splits(q_latent, q_rope, (None, None), cache, slots, scale, fused=False)
+    return _merged(parts, log_sums, q_latent.dtype)
+
+
+def attend(
+    q_latent: Tensor,
+    q_rope: Tensor,
+    cos_sin: Tensor,
+    positions: Tensor,
+    cache: Tensor,
+    slots: Tensor,
+    scale: float,
+    values: PackedMatrix,
+) -> Tensor:
+    fused, rope = len(slots) <= _MOST_FUSED_TOKENS, (cos_sin, positions.contiguous())
+    parts, log_sums = _in_splits(q_latent, q_rope, rope, cache, slots, scale, fused)
+    if fused and log_sums is not None:
+        return merged_per_head(parts, log_sums, values)
+    return per_head(_merged(parts, log_sums, q_latent.dtype), values)
+
+
+def _in_splits(
+    q_latent: Tensor,
+    q_rope: Tensor,
+    rope: tuple[Tensor | None, Tensor | None],
+    cache: Tensor,
+    slots: Tensor,
+    scale: float,
+    fused: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """Attention over each share of the keys, [T, H, splits, 512], and the log of its weight."""
     (tokens, heads, _), topk = q_latent.shape, slots.shape[1]
-    out = q_latent.new_empty(tokens, heads, LATENT)
     target, q_latent, q_rope = target_of(cache.device), rows_of(q_latent), rows_of(q_rope)
     tile = tile_for(target, cache.dtype == torch.uint8, heads)
     programs = tokens * triton.cdiv(heads, tile.heads)
     keys = min(tile.keys, max(16, triton.next_power_of_2(topk)))
     wanted = tile.programs_per_multiprocessor * target.multiprocessors // max(programs, 1)
-    share = keys * triton.cdiv(topk, keys * max(1, min(wanted, _MOST_SPLITS)))
+    most = KNOBS["splits"] if fused else _MOST_SPLITS
+    share = keys * triton.cdiv(topk, keys * max(1, min(wanted, most)))
     splits = triton.cdiv(topk, share)
-    parts = sums = None
-    if splits > 1:
-        parts = out.new_empty(tokens, heads, splits, LATENT, dtype=torch.float32)
-        sums = out.new_empty(tokens, heads, splits, dtype=torch.float32)
+    dtype = q_latent.dtype if fused or splits == 1 else torch.float32
+    parts = q_latent.new_empty(tokens, heads, splits, LATENT, dtype=dtype)
+    log_sums = parts.new_empty(tokens, heads, splits, dtype=torch.float32) if splits > 1 else None
     launch(
         sparse_attention_kernel,
         (programs * splits,),
-        *(q_latent, q_rope, cache, slots.contiguous(), out if parts is None else parts, sums),
+        *(q_latent, q_rope, *rope, cache, slots.contiguous(), parts, log_sums),
         *(*q_latent.stride()[:2], *q_rope.stride()[:2], cache.stride(0)),
         *(scale * math.log2(math.e), splits, share),
         HEADS=heads,
@@ -75,187 +100,15 @@ def sparse_attention(
         num_warps=4,
         num_stages=tile.stages,
     )
-    if splits > 1:
-        width = LATENT if target.interpreted else 128
-        grid = tokens * heads, LATENT // width
-        most = 16 if splits <= 16 else _MOST_SPLITS
-        launch(merge_splits_kernel, grid, parts, sums, out, splits, MOST=most, WIDTH=width)
+    return parts, log_sums
+
+
+def _merged(parts: Tensor, log_sums: Tensor | None, dtype: torch.dtype) -> Tensor:
+    if log_sums is None:
+        return parts[:, :, 0]
+    tokens, heads, splits = log_sums.shape
+    out = parts.new_empty(tokens, heads, LATENT, dtype=dtype)
+    width = LATENT if target_of(out.device).interpreted else 128
+    grid, most = (tokens * heads, LATENT // width), 16 if splits <= 16 else _MOST_SPLITS
+    launch(merge_splits_kernel, grid, parts, log_sums, out, splits, MOST=most, WIDTH=width)
     return out
-
-
-@triton.jit(do_not_specialize=["splits"])
-def sparse_attention_kernel(
-    q_latent: tl.tensor,
-    q_rope: tl.tensor,
-    cache: tl.tensor,
-    slots: tl.tensor,
-    out: tl.tensor,
-    log_sums: tl.tensor,
-    latent_token_stride: tl.int64,
-    latent_head_stride: tl.int64,
-    rope_token_stride: tl.int64,
-    rope_head_stride: tl.int64,
-    cache_stride: tl.tensor,
-    scale: tl.tensor,
-    splits: tl.tensor,
-    share: tl.tensor,
-    HEADS: tl.constexpr,
-    TOPK: tl.constexpr,
-    SOME_HEADS: tl.constexpr,
-    KEYS: tl.constexpr,
-    NATIVE_FP8: tl.constexpr,
-) -> None:
-    """Tensors are [quarter, keys or columns, heads]. Exponents are base 2."""
-    fp8: tl.constexpr = cache.dtype.element_ty == tl.uint8
-    groups: tl.constexpr = (HEADS + SOME_HEADS - 1) // SOME_HEADS
-    first_head, rest = tl.program_id(0) % groups * SOME_HEADS, tl.program_id(0) // groups
-    token, split = (rest // splits).to(tl.int64), rest % splits
-    slots += token * TOPK
-    start = split * share
-    end, stand_in = _survey(slots, start, tl.minimum(start + share, TOPK), TOPK)
-
-    q_latent += token * latent_token_stride + first_head * latent_head_stride
-    q_rope += token * rope_token_stride + first_head * rope_head_stride
-    heads = HEADS - first_head
-    query_rope = _query(q_rope, rope_head_stride, heads, SOME_HEADS, 16, 2)
-    query = _query(q_latent, latent_head_stride, heads, SOME_HEADS, 128, 4 if fp8 else 2)
-    if fp8:
-        query, odd_query = tl.split(query.reshape(4, 64, 2, SOME_HEADS).permute(0, 1, 3, 2))
-        unit = 1.0
-        if query.dtype != tl.float32:
-            query, odd_query, unit = _to_fp16(query, odd_query)
-            query_rope = narrow(widen(query_rope), tl.bfloat16)
-
-    quarter, column = tl.arange(0, 4)[:, None, None], tl.arange(0, query.shape[1])[None, :, None]
-    peak = tl.full([4, 1, SOME_HEADS], -1e30, tl.float32)
-    mass = tl.full([4, KEYS, SOME_HEADS], 0, tl.float32)
-    total = tl.full(query.shape, 0, tl.float32)
-    odd_total = total
-    for first in range(start, end, KEYS):
-        key = first + tl.arange(0, KEYS)
-        row, present = _rows(cache, cache_stride, slots, key[None, :, None], stand_in, TOPK)
-        # Loaded as [quarter, columns, keys], Triton stages the tile once for both of its uses.
-        latent, _ = _rows(cache, cache_stride, slots, key[None, None, :], stand_in, TOPK)
-        scores = tl.full([4, KEYS, SOME_HEADS], 0, tl.float32)
-        if fp8:  # two bytes at a time, since shared memory transposes only 16-bit values
-            both = tl.load(latent.to(tl.pointer_type(tl.int16)) + (quarter * 64 + column))
-            scales = tl.load((row + 512).to(tl.pointer_type(tl.float32)) + quarter)
-            keys = both.permute(0, 2, 1)
-            scores = dot(from_e4m3_twin(keys, False, NATIVE_FP8), query, scores)
-            scores = dot(from_e4m3_twin(keys, True, NATIVE_FP8), odd_query, scores) * (
-                scales * unit
-            )
-            rope_at = (row + 528).to(tl.pointer_type(tl.bfloat16))
-        else:
-            values = tl.load(latent + (quarter * 128 + column))
-            scores = dot(values.permute(0, 2, 1), query, scores)
-            rope_at = row + 512
-        rope = tl.load(rope_at + (quarter * 16 + tl.arange(0, 16)[None, None, :]))
-        scores = tl.sum(dot(rope, query_rope, scores), 0, keep_dims=True) * scale
-        scores = tl.where(present, scores, float("-inf")).broadcast_to(4, KEYS, SOME_HEADS)
-        # A row's scale will join its weight, so it counts towards the peak: fp16 must hold both.
-        sizes = scores + _exponent(scales) if fp8 else scores
-        higher = tl.maximum(peak, tl.max(sizes, 1, keep_dims=True))
-        weights, fade = tl.exp2(scores - higher), tl.exp2(peak - higher)
-        peak, mass = higher, mass * fade + weights
-        weights = narrow(weights * scales if fp8 else weights, query.dtype)
-        if fp8:
-            values = from_e4m3_twin(both, False, NATIVE_FP8)
-            odd_total = dot(from_e4m3_twin(both, True, NATIVE_FP8), weights, odd_total * fade)
-        total = dot(values, weights, total * fade)
-
-    if fp8:
-        total = tl.join(total, odd_total).permute(0, 1, 3, 2).reshape(4, 128, SOME_HEADS)
-    mass = tl.maximum(tl.sum(mass, 1, keep_dims=True), 1e-30)
-    head = first_head + tl.arange(0, SOME_HEADS)[None, None, :]
-    place = (token * HEADS + head) * splits + split
-    out += place * 512 + (quarter * 128 + tl.arange(0, 128)[None, :, None])
-    tl.store(out, narrow(total * (1 / mass), out.dtype.element_ty), head < HEADS)
-    if log_sums is not None:
-        wanted = (head < HEADS) & (quarter == 0)
-        tl.store(log_sums + place + 0 * quarter, peak + tl.log2(mass), wanted)
-
-
-@inline
-def _survey(slots: tl.tensor, start: tl.tensor, end: tl.tensor, TOPK: tl.constexpr) -> tl.tuple:
-    """Where the padding starts, and a chosen slot to read in place of any -1 before that.
-
-    Reading some fixed slot instead would let a NaN there through a weight of 0.
-    """
-    width: tl.constexpr = _power_of_2(TOPK)
-    key = start + tl.arange(0, width)
-    slot = tl.load(slots + key, key < end, -1)
-    found = tl.max(tl.join(tl.where(slot >= 0, key + 1, 0), slot), 0)
-    return tl.split(found)
-
-
-@triton.constexpr_function
-def _power_of_2(least: int) -> int:
-    return 1 << (least - 1).bit_length()
-
-
-@inline
-def _rows(
-    cache: tl.tensor,
-    cache_stride: tl.tensor,
-    slots: tl.tensor,
-    key: tl.tensor,
-    stand_in: tl.tensor,
-    TOPK: tl.constexpr,
-) -> tl.tuple:
-    slot = look_up(slots, tl.minimum(key, TOPK - 1), 1).to(tl.int32, bitcast=True)
-    rows = cache + tl.where(slot >= 0, slot, stand_in).to(tl.int64) * cache_stride
-    return rows, (slot >= 0) & (key < TOPK)
-
-
-@inline
-def _query(
-    start: tl.tensor,
-    head_stride: tl.tensor,
-    heads: tl.tensor,
-    SOME_HEADS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    RUN: tl.constexpr,
-) -> tl.tensor:
-    """[4, COLUMNS, SOME_HEADS]. Each thread loads its own part of the operand, and so keeps it."""
-    runs: tl.constexpr = COLUMNS // (4 * RUN)
-    piece = tl.arange(0, SOME_HEADS // 8 * runs * 128)[:, None]
-    head = piece // (128 * runs) * 8 + piece // 4 % 8
-    column = piece // 32 % 4 * COLUMNS + (piece // 128 % runs * 4 + piece % 4) * RUN
-    column += tl.arange(0, RUN)[None, :]
-    query = tl.load(start + head * head_stride + column, head < heads, 0.0)
-    query = query.reshape(SOME_HEADS // 8, runs, 4, 8, 4, RUN).permute(2, 1, 4, 5, 0, 3)
-    return query.reshape(4, COLUMNS, SOME_HEADS)
-
-
-@inline
-def _exponent(scales: tl.tensor) -> tl.tensor:
-    return tl.maximum((scales.to(tl.int32, bitcast=True) >> 23) - 127, -60).to(tl.float32)
-
-
-@inline
-def _to_fp16(even: tl.tensor, odd: tl.tensor) -> tl.tuple:
-    """e4m3 converts fastest to fp16, which a bf16 query could overflow unless it is scaled."""
-    even, odd = widen(even), widen(odd)
-    size = tl.maximum(tl.max(tl.maximum(tl.abs(even), tl.abs(odd))) / 1024, 1e-30)
-    unit = (size.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
-    return (even * (1 / unit)).to(tl.float16), (odd * (1 / unit)).to(tl.float16), unit
-
-
-@triton.jit(do_not_specialize=["splits"])
-def merge_splits_kernel(
-    parts: tl.tensor,
-    log_sums: tl.tensor,
-    out: tl.tensor,
-    splits: tl.tensor,
-    MOST: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> None:
-    head = tl.program_id(0).to(tl.int64)
-    split, column = tl.arange(0, MOST), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
-    part = head * splits + split
-    values = tl.load(parts + part[:, None] * 512 + column[None, :], split[:, None] < splits, 0.0)
-    log_sum = tl.load(log_sums + part, split < splits, float("-inf"))
-    weights = tl.exp2(log_sum - tl.max(log_sum))
-    merged = tl.sum(values * weights[:, None], 0) / tl.sum(weights)
-    tl.store(out + head * 512 + column, narrow(merged, out.dtype.element_ty))

@@ -8,7 +8,33 @@ from torch import Tensor
 
 from glm_server.kernels.caches import INDEX_NORM_EPS
 from glm_server.kernels.triton_ops.launch import launch, rows_of, target_of
-from glm_server.kernels.triton_ops.primitives import inline, narrow, to_fp8, widen
+from glm_server.kernels.triton_ops.norms import rms_norm
+from glm_server.kernels.triton_ops.overlap import await_inputs
+from glm_server.kernels.triton_ops.primitives import inline, narrow, power_of_2, to_fp8, widen
+
+
+def split_latents(
+    latents: Tensor,
+    norms: tuple[Tensor, Tensor],
+    eps: float,
+    cos_sin: Tensor,
+    positions: Tensor,
+    cache: Tensor,
+    slots: Tensor,
+) -> Tensor:
+    target, latents = target_of(cache.device), rows_of(latents)
+    queries = latents.new_empty(len(latents), len(norms[0]))
+    some = 128 if target.interpreted else 1
+    launch(
+        split_latents_kernel,
+        (triton.cdiv(len(slots), some), 2),
+        *(latents, *norms, eps, cos_sin, positions.contiguous(), queries),
+        *(cache, slots.contiguous(), len(slots), cache.stride(0), latents.stride(0)),
+        WIDTH=queries.shape[1],
+        TOKENS=some,
+        NATIVE_FP8=target.has_fp8,
+    )
+    return queries
 
 
 def store_latent(cache: Tensor, slots: Tensor, latent: Tensor, rope: Tensor) -> None:
@@ -48,13 +74,76 @@ def store_index_keys(
 
 @inline
 def rotate(values: tl.tensor, angles: tl.tensor) -> tl.tensor:
-    """Rope on the first 32 pairs of [rows, 128]. `angles` points at each row's cosines."""
+    """Rope on the first 32 pairs of each row. `angles` points at each row's cosines."""
     rows: tl.constexpr = values.shape[0]
-    pair = tl.arange(0, 64)[None, :]
+    pairs: tl.constexpr = values.shape[1] // 2
+    pair = tl.arange(0, pairs)[None, :]
     cos = tl.load(angles[:, None] + pair, pair < 32, 1.0)
     sin = tl.load(angles[:, None] + 32 + pair, pair < 32, 0.0)
-    even, odd = tl.split(values.reshape(rows, 64, 2))
-    return tl.join(even * cos - odd * sin, odd * cos + even * sin).reshape(rows, 128)
+    even, odd = tl.split(values.reshape(rows, pairs, 2))
+    return tl.join(even * cos - odd * sin, odd * cos + even * sin).reshape(rows, 2 * pairs)
+
+
+@inline
+def _write_rows(
+    row: tl.tensor,
+    values: tl.tensor,
+    turned: tl.tensor,
+    present: tl.tensor,
+    NATIVE_FP8: tl.constexpr,
+) -> None:
+    tokens: tl.constexpr = values.shape[0]
+    wide, short = tl.arange(0, 512)[None, :], tl.arange(0, 64)[None, :]
+    if row.dtype.element_ty == tl.uint8:
+        codes, scales = to_fp8(values.reshape(4 * tokens, 128), NATIVE_FP8)
+        tl.store(row + wide, codes.reshape(tokens, 512), present)
+        scales_at = (row + 512).to(tl.pointer_type(tl.float32)) + tl.arange(0, 4)[None, :]
+        tl.store(scales_at, scales.reshape(tokens, 4), present)
+        rope_at = (row + 528).to(tl.pointer_type(tl.bfloat16)) + short
+        tl.store(rope_at, narrow(turned, tl.bfloat16), present)
+    else:
+        tl.store(row + wide, narrow(values, row.dtype.element_ty), present)
+        tl.store(row + 512 + short, narrow(turned, row.dtype.element_ty), present)
+
+
+@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["slots", "positions"])
+def split_latents_kernel(
+    latents: tl.tensor,
+    query_norm: tl.tensor,
+    key_norm: tl.tensor,
+    eps: tl.tensor,
+    cos_sin: tl.tensor,
+    positions: tl.tensor,
+    queries: tl.tensor,
+    cache: tl.tensor,
+    slots: tl.tensor,
+    tokens: tl.tensor,
+    cache_stride: tl.tensor,
+    latents_stride: tl.tensor,
+    WIDTH: tl.constexpr,
+    TOKENS: tl.constexpr,
+    NATIVE_FP8: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """One program for the queries of a few tokens, and one for their keys."""
+    each = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
+    token = each[:, None]
+    present, start = token < tokens, latents + token * latents_stride
+    if tl.program_id(1) == 0:
+        column = tl.arange(0, power_of_2(WIDTH))[None, :]
+        weight, inside = tl.load(query_norm + column, column < WIDTH), present & (column < WIDTH)
+        await_inputs(OVERLAP)
+        query = rms_norm(widen(tl.load(start + column, inside, 0.0)), weight, eps, WIDTH)
+        tl.store(queries + token * WIDTH + column, narrow(query, queries.dtype.element_ty), inside)
+    else:
+        wide, short = tl.arange(0, 512)[None, :], tl.arange(0, 64)[None, :]
+        key_weight = tl.load(key_norm + wide)
+        await_inputs(OVERLAP)
+        angles = cos_sin + tl.load(positions + each, each < tokens, 0).to(tl.int64) * 64
+        row = cache + tl.load(slots + token, present, 0).to(tl.int64) * cache_stride
+        key = widen(tl.load(start + WIDTH + wide, present, 0.0))
+        turned = rotate(widen(tl.load(start + WIDTH + 512 + short, present, 0.0)), angles)
+        _write_rows(row, rms_norm(key, key_weight, eps, 512), turned, present, NATIVE_FP8)
 
 
 @triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["slots"])
@@ -76,16 +165,7 @@ def store_latent_kernel(
     wide, short = tl.arange(0, 512)[None, :], tl.arange(0, 64)[None, :]
     values = widen(tl.load(latent + token * latent_stride + wide, present, 0.0))
     turned = widen(tl.load(rope + token * rope_stride + short, present, 0.0))
-    if cache.dtype.element_ty == tl.uint8:
-        codes, scales = to_fp8(values.reshape(4 * TOKENS, 128), NATIVE_FP8)
-        tl.store(row + wide, codes.reshape(TOKENS, 512), present)
-        scales_at = (row + 512).to(tl.pointer_type(tl.float32)) + tl.arange(0, 4)[None, :]
-        tl.store(scales_at, scales.reshape(TOKENS, 4), present)
-        rope_at = (row + 528).to(tl.pointer_type(tl.bfloat16)) + short
-        tl.store(rope_at, narrow(turned, tl.bfloat16), present)
-    else:
-        tl.store(row + wide, narrow(values, cache.dtype.element_ty), present)
-        tl.store(row + 512 + short, narrow(turned, cache.dtype.element_ty), present)
+    _write_rows(row, values, turned, present, NATIVE_FP8)
 
 
 @triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["slots", "positions"])
@@ -103,7 +183,9 @@ def store_index_keys_kernel(
     EPS: tl.constexpr,
     TOKENS: tl.constexpr,
     NATIVE_FP8: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    await_inputs(OVERLAP)
     token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
     present, column = token < tokens, tl.arange(0, 128)[None, :]
     values = widen(tl.load(keys + token[:, None] * key_stride + column, present[:, None], 0.0))

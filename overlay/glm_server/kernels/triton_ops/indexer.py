@@ -10,7 +10,8 @@ from torch import Tensor
 from glm_server.checkpoint.quant_types import INDEXER_SCRATCH_BYTES, round_up
 from glm_server.kernels.caches import INDEX_DIM, INDEX_HEADS, PAGE
 from glm_server.kernels.triton_ops.cache_writes import rotate
-from glm_server.kernels.triton_ops.launch import launch, target_of
+from glm_server.kernels.triton_ops.launch import launch, rows_of, target_of
+from glm_server.kernels.triton_ops.overlap import await_inputs
 from glm_server.kernels.triton_ops.primitives import dot, from_e4m3, inline, to_fp8, widen
 from glm_server.kernels.triton_ops.top_k import top_k
 
@@ -34,7 +35,7 @@ def select_keys(
     if queries.shape[1:] != (INDEX_HEADS, INDEX_DIM):
         raise ValueError(f"indexer queries are {list(queries.shape)}, not [tokens, 32, 128]")
     tokens, width = len(queries), round_up(max(max_length, 1), PAGE)
-    queries, head_weights = queries.contiguous(), head_weights.contiguous()
+    queries, head_weights = rows_of(queries.flatten(1)), head_weights.contiguous()
     positions, requests = positions.contiguous(), requests.contiguous()
     selection = positions.new_empty(tokens, topk, dtype=torch.int32)
     step = max(1, INDEXER_SCRATCH_BYTES // (_BYTES_PER_SCORE * width))
@@ -53,7 +54,7 @@ def select_keys(
             (groups * splits,),
             *(queries[part], head_weights[part], cos_sin, positions[part], requests[part]),
             *(cache, slot_table, scores, count, groups, splits),
-            *(cache.stride(0), slot_table.stride(0), width),
+            *(queries.stride(0), cache.stride(0), slot_table.stride(0), width),
             TOPK=topk,
             TOKENS=together,
             NATIVE_FP8=target.has_fp8,
@@ -93,14 +94,17 @@ def index_scores_kernel(
     tokens: tl.tensor,
     groups: tl.tensor,
     splits: tl.tensor,
+    query_stride: tl.tensor,
     page_stride: tl.tensor,
     table_stride: tl.tensor,
     width: tl.tensor,
     TOPK: tl.constexpr,
     TOKENS: tl.constexpr,
     NATIVE_FP8: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """One share of the real length for a few tokens. What lies past a token is left undefined."""
+    await_inputs(OVERLAP)
     first, split = tl.program_id(0) % groups * TOKENS, tl.program_id(0) // groups
     token = tl.minimum(first + tl.arange(0, TOKENS), tokens - 1).to(tl.int64)
     lengths, owners = tl.load(positions + token).to(tl.int32) + 1, tl.load(requests + token)
@@ -108,7 +112,8 @@ def index_scores_kernel(
     request = tl.max(tl.where(waiting, owners, -1))
     if (request >= 0) & (split * 256 < tl.max(lengths)):
         fp8: tl.constexpr = cache.dtype.element_ty == tl.uint8
-        query, weights = _queries(queries, head_weights, cos_sin, token, lengths, fp8, NATIVE_FP8)
+        starts = queries + token * query_stride
+        query, weights = _queries(starts, head_weights, cos_sin, token, lengths, fp8, NATIVE_FP8)
         key = tl.arange(0, 64)
         while request >= 0:
             mine = waiting & (owners == request)
@@ -127,7 +132,7 @@ def index_scores_kernel(
 
 @inline
 def _queries(
-    queries: tl.tensor,
+    starts: tl.tensor,
     head_weights: tl.tensor,
     cos_sin: tl.tensor,
     token: tl.tensor,
@@ -139,7 +144,8 @@ def _queries(
     rows: tl.constexpr = token.shape[0] * 32
     head = (token[:, None] * 32 + tl.arange(0, 32)[None, :]).reshape(rows)
     position = (lengths[:, None] - 1).broadcast_to(token.shape[0], 32).reshape(rows)
-    query = widen(tl.load(queries + head[:, None] * 128 + tl.arange(0, 128)[None, :]))
+    heads = (starts[:, None] + tl.arange(0, 32)[None, :] * 128).reshape(rows)
+    query = widen(tl.load(heads[:, None] + tl.arange(0, 128)[None, :]))
     query = rotate(query, cos_sin + position.to(tl.int64) * 64)
     weights = tl.load(head_weights + head) * (32 * 128) ** -0.5
     if FP8:
@@ -190,7 +196,9 @@ def locate_kernel(
     table_stride: tl.tensor,
     TOPK: tl.constexpr,
     WIDTH: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    await_inputs(OVERLAP)
     place = tl.program_id(0).to(tl.int64) * WIDTH + tl.arange(0, WIDTH)
     inside = place // TOPK < tokens
     position = tl.load(selection + place, inside, -1)

@@ -29,7 +29,12 @@ class Target:
     def has_fp8(self) -> bool:
         return self.capability >= 89
 
+    @property
+    def overlaps_launches(self) -> int:
+        return KNOBS["overlap"] if self.capability >= 90 else 0
 
+
+KNOBS = {"overlap": 1, "ahead": 32, "splits": 32}
 INTERPRETER = Target("interpreter", 0, 1)
 _TYPES = {
     torch.bfloat16: "bf16",
@@ -54,7 +59,7 @@ class Launch:
         constants = [
             f"{value}" if hasattr(value, "__dataclass_fields__") else f"{key.lower()}={value}"
             for key, value in self.options.items()
-            if key.isupper() and value is not None
+            if key.isupper() and key != "OVERLAP" and value is not None
         ]
         types = [
             _TYPES[arg.dtype] if isinstance(arg, torch.Tensor) else "-"
@@ -82,6 +87,9 @@ def recording(target: Target) -> Iterator[list[Launch]]:
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
     if 0 in grid:
         return
+    if "OVERLAP" in kernel.arg_names:
+        overlaps = target_of(args[0].device).overlaps_launches
+        options |= {"OVERLAP": overlaps, "launch_pdl": bool(overlaps)}
     if active := _recording.get():
         active[1].append(Launch(kernel, grid, tuple(map(_hollow, args)), options))
     elif not args[0].is_meta:

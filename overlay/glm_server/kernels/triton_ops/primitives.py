@@ -20,6 +20,11 @@ def inline(function: Any) -> Any:
     return function if INTERPRETED else triton.jit(function)
 
 
+@triton.constexpr_function
+def power_of_2(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
 @inline
 def weave(even: tl.tensor, odd: tl.tensor) -> tl.tensor:
     """Two [a, b, n] to [a, b, 2 n], alternating."""

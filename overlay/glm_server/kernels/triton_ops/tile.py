@@ -21,6 +21,7 @@ class Tile:
     unroll: int = 1
     blocks: int = 1  # of rows that an expert's program works through
     registers: int = 255  # given no limit, the assembler spills to reach one of its own
+    ahead: int = 0  # KiB of each 16 rows that are asked into L2 as a program starts
 
     @property
     def rows(self) -> int:
@@ -44,5 +45,6 @@ class Tile:
     def __repr__(self) -> str:
         counts = {"r": self.repeats, "s": self.stages, "u": self.unroll, "b": self.blocks}
         extras = "".join(f"{letter}{count}" for letter, count in counts.items() if count > 1)
+        extras += f"a{self.ahead}" * (self.ahead > 0)
         limit = f"x{self.registers}" if self.registers != 255 else ""
         return f"n{self.tokens}{'k' if self.split else 'm'}{self.warps}{extras}{limit}"

@@ -15,7 +15,7 @@ from torch import Tensor
 from glm_server.kernels.matrix import PackedMatrix
 from glm_server.kernels.triton_ops import tuned_tiles
 from glm_server.kernels.triton_ops.formats import STEP, format_of
-from glm_server.kernels.triton_ops.launch import target_of
+from glm_server.kernels.triton_ops.launch import KNOBS, target_of
 from glm_server.kernels.triton_ops.tile import Tile
 from glm_server.kernels.triton_ops.tuned_tiles import Work
 
@@ -62,19 +62,40 @@ def for_dense(kind: str, tokens: int, parts: Sequence[PackedMatrix]) -> Tile | N
     return tuned_tiles.instead_of(usual, target, Work(kind, size, parts))
 
 
+def for_heads(tokens: int, stack: PackedMatrix) -> Tile | None:
+    """None stands for decoding the matrices and calling cuBLAS."""
+    if target_of(stack.data.device).interpreted:
+        return for_dense("dense", tokens, (stack,))
+    size = triton.next_power_of_2(max(tokens, 1))
+    tile = next((tile for most, tile in _GPU["few columns"].items() if size <= most), None)
+    return tile and fitted(tile, "dense", (stack,))
+
+
+def for_merging(splits: int, stack: PackedMatrix) -> Tile:
+    """Its tokens are the splits of attention, all in one program."""
+    tokens = max(16, triton.next_power_of_2(splits))
+    if target_of(stack.data.device).interpreted:
+        return Tile(tokens, 2, split=True, repeats=16)
+    return fitted(Tile(tokens, 4, split=True), "dense", (stack,))
+
+
 def takes_routes_singly(x: Tensor, choices: int) -> bool:
     """A few tokens seldom share an expert, so sorting their routes costs more than it saves."""
     return len(x) <= (2 if target_of(x.device).interpreted else 8) and choices <= 16
 
 
-def for_experts(kind: str, routes: int, parts: Sequence[PackedMatrix]) -> Tile:
+def for_experts(
+    kind: str, routes: int, parts: Sequence[PackedMatrix], shared: Sequence[PackedMatrix] = ()
+) -> Tile:
     """`kind` is "route_up" or "route_down" for single routes, else "group_up" or "group_down"."""
     target, size = target_of(parts[0].data.device), triton.next_power_of_2(routes)
     if target.interpreted:
         return _INTERPRETED_EXPERTS[kind]
     load = size if kind.startswith("route") else size * 256 // parts[0].stack
-    usual = fitted(next(tile for most, tile in _GPU[kind].items() if load <= most), kind, parts)
-    return tuned_tiles.instead_of(usual, target, Work(kind, size, parts)) or usual
+    tile = next(tile for most, tile in _GPU[kind].items() if load <= most)
+    usual = fitted(tile, kind, parts)
+    tile = tuned_tiles.instead_of(usual, target, Work(kind, size, parts)) or usual
+    return fitted(tile, kind, (*parts, *shared)) if shared else tile
 
 
 def _shape_of(kind: str, parts: Sequence[PackedMatrix]) -> str:
@@ -108,4 +129,4 @@ def fitted(tile: Tile, kind: str, parts: Sequence[PackedMatrix]) -> Tile:
             tile = replace(tile, repeats=tile.repeats // 2)
         else:
             tile = replace(tile, stages=tile.stages - 1)
-    return tile
+    return replace(tile, ahead=KNOBS["ahead"]) if tile.stages == 1 else tile

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from glm_server.checkpoint.quant_types import round_up
 from glm_server.kernels.triton_ops.launch import launch, target_of
+from glm_server.kernels.triton_ops.overlap import await_inputs
 from glm_server.kernels.triton_ops.primitives import inline
 
 _MOST_KEPT = 2048  # a segment of eight times as many fills a program's registers
@@ -65,8 +66,10 @@ def top_k_kernel(
     TOPK: tl.constexpr,
     SEGMENT: tl.constexpr,
     THREADS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """One round. `origins` holds the position that each score came from, after the first."""
+    await_inputs(OVERLAP)
     row = (tl.program_id(0) // programs).to(tl.int64)
     count = tl.load(positions + row).to(tl.int32) + 1
     for _ in range(played):
@@ -114,7 +117,7 @@ def _choose(
     """Write the places of the best TOPK of `size` scores, ascending."""
     place = tl.arange(0, SIZE)
     values = tl.load(scores + place, place < (size + 3) // 4 * 4, 0.0)
-    ranks = _flip((values + 0.0).to(tl.int32, bitcast=True))  # adding 0 makes -0 tie with 0
+    ranks = flip((values + 0.0).to(tl.int32, bitcast=True))  # adding 0 makes -0 tie with 0
     ranks = tl.minimum(tl.maximum(ranks, -0x7FFFFFFF), 0x7FFFFFFE)
     low = tl.min(tl.where(place < size, ranks, 0x7FFFFFFF))
     ranks = tl.where(place < size, ranks, -0x80000000)
@@ -133,7 +136,7 @@ def _choose(
 
 
 @inline
-def _flip(bits: tl.tensor) -> tl.tensor:
+def flip(bits: tl.tensor) -> tl.tensor:
     """Between a float's bits and an int32 in the same order; it is its own inverse."""
     return bits ^ ((bits >> 31) & 0x7FFFFFFF)
 
@@ -150,11 +153,11 @@ def _threshold(
     passes = tl.full([], 0, tl.int32)
     while (reached > TOPK) & (low + 1 < high):
         bottom, top = (
-            _flip(low).to(tl.float32, bitcast=True),
-            _flip(high).to(tl.float32, bitcast=True),
+            flip(low).to(tl.float32, bitcast=True),
+            flip(high).to(tl.float32, bitcast=True),
         )
         share = tl.minimum(tl.maximum((reached - TOPK) / (reached - above), 0.1), 0.9)
-        guess = _flip((bottom + (top - bottom) * share).to(tl.int32, bitcast=True))
+        guess = flip((bottom + (top - bottom) * share).to(tl.int32, bitcast=True))
         middle = (low >> 1) + (high >> 1) + (low & high & 1)
         guess = tl.where((passes < 16) & (guess > low) & (guess < high), guess, middle)
         count = tl.sum((ranks >= guess).to(tl.int32))

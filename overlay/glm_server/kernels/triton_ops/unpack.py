@@ -11,6 +11,7 @@ from glm_server.checkpoint.quant_types import PACKED_ROWS
 from glm_server.kernels.matrix import PackedMatrix
 from glm_server.kernels.triton_ops.formats import STEP, codebook, format_of
 from glm_server.kernels.triton_ops.launch import launch, target_of
+from glm_server.kernels.triton_ops.overlap import await_inputs
 from glm_server.kernels.triton_ops.primitives import narrow
 from glm_server.kernels.triton_ops.skeleton import decode
 
@@ -98,8 +99,10 @@ def embed_kernel(
     columns: tl.tensor,
     FORMAT: tl.constexpr,
     THREADS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """A thread for each group of 32 columns. An id outside the matrix gives zeros."""
+    await_inputs(OVERLAP)
     thread = tl.program_id(0) * THREADS + tl.arange(0, THREADS)
     groups = (columns + 31) // 32
     token, group = thread // groups, thread % groups

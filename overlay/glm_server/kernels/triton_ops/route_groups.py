@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from glm_server.kernels.triton_ops.launch import launch
+from glm_server.kernels.triton_ops.overlap import await_inputs
 
 
 def group_routes(expert_ids: Tensor, experts: int, size: int) -> tuple[Tensor, Tensor]:
@@ -34,7 +35,9 @@ def group_routes_kernel(
     batch_count: tl.tensor,
     size: tl.tensor,
     WIDTH: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    await_inputs(OVERLAP)
     expert = tl.program_id(0)
     place = tl.arange(0, WIDTH)
     earlier = tl.full([WIDTH], 0, tl.int32)
