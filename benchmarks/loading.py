@@ -24,9 +24,9 @@ import torch
 
 from benchmarks.hollow import write_hollow
 from glm_server.checkpoint.model import open_model
-from glm_server.engine.matrices import read_matrices
-from glm_server.engine.staging import chunks_of, stream
 from glm_server.kernels.ops import PackedMatrix, load_ops
+from glm_server.model.matrices import read_matrices
+from glm_server.model.staging import chunks_of, stream
 from glm_server.planning.placement import Placement, place
 
 LAYERS, RUNS = range(3, 5), 5

@@ -68,6 +68,8 @@ def gguf_metadata(config: Any, tokenizer: Any, nextn_layers: int = 0) -> dict[st
         "rope.freq_base": float(config.rope_parameters["rope_theta"]),
         "expert_count": config.n_routed_experts,
         "expert_used_count": config.num_experts_per_tok,
+        "expert_group_count": config.n_group,
+        "expert_group_used_count": config.topk_group,
         "expert_shared_count": config.n_shared_experts,
         "expert_feed_forward_length": config.moe_intermediate_size,
         "expert_weights_scale": config.routed_scaling_factor,

@@ -4,8 +4,8 @@ import importlib
 import json
 import os
 import socket
+from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import gguf
 import torch
@@ -34,8 +34,12 @@ def bytes_under(*roots):
             storages[item.untyped_storage()._cdata] = item.untyped_storage().nbytes()
         elif isinstance(item, list | tuple | dict):
             queue += item.values() if isinstance(item, dict) else item
-        elif type(item).__name__ in ("PackedMatrix", "IndexKeyCache", "_UnscaledKeys") or (
-            isinstance(item, torch.nn.Module) and not hasattr(item, "cos_sin_cache")
+        elif type(item).__name__ == "Layer":  # the plan counts its rope table as workspace
+            queue += item.attention, item.indexer, item.feed_forward
+        elif (
+            type(item).__module__.startswith(("glm_server.model", "glm_server.kernels"))
+            or type(item).__name__ in ("IndexKeyCache", "_UnscaledKeys")
+            or (isinstance(item, torch.nn.Module) and not hasattr(item, "cos_sin_cache"))
         ):
             queue.append(vars(item))
     return sum(storages.values())
@@ -60,32 +64,28 @@ def _record_memory():
 
 
 def dense_attention():
-    from glm_server.engine.attention import SparseMlaBackend
+    from glm_server.kernels import reference
 
-    _before(SparseMlaBackend, "select_keys", lambda *arguments: (*arguments[:-1], 512))
+    _before(reference, "select_keys", lambda *arguments: (*arguments[:-1], 512))
 
 
 def half_split_indexer_rope():
-    from glm_server.engine.attention import SparseMlaBackend
+    from glm_server.kernels import reference
 
     # Interleaved rope on channels in this order is half-split rope.
     order = torch.cat([torch.arange(64).view(2, 32).T.flatten(), torch.arange(64, 128)])
 
-    def keys(backend, layer, batch, values, norm, *rest):
-        shuffled = SimpleNamespace(weight=norm.weight[order], bias=norm.bias[order])
-        return backend, layer, batch, values[..., order], shuffled, *rest
+    def keys(cache, slots, values, weight, bias, *rest):
+        return cache, slots, values[..., order], weight[order], bias[order], *rest
 
-    _before(SparseMlaBackend, "store_index_keys", keys)
-    _before(SparseMlaBackend, "select_keys", lambda b, n, q, *rest: (b, n, q[..., order], *rest))
+    _before(reference, "store_index_keys", keys)
+    _before(reference, "select_keys", lambda queries, *rest: (queries[..., order], *rest))
 
 
 def same_slice_on_every_rank():
     from glm_server.planning.placement import _Cutter
 
-    def columns(cutter, name):
-        return _Cutter(cutter.model, cutter.tp, 0, cutter.block, cutter.module), name
-
-    _before(_Cutter, "columns", columns)
+    _before(_Cutter, "columns", lambda cutter, name: (replace(cutter, rank=0), name))
 
 
 def index_keys_stay_behind():

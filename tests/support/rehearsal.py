@@ -1,21 +1,16 @@
-"""Probes that make a CPU server take the paths that it takes on CUDA, and at full size."""
+"""A probe that makes a CPU server replay its steps, as it does from CUDA graphs."""
 
-import contextlib
 import copy
 import functools
 import json
 import os
-import sys
-import time
 from pathlib import Path
-from types import SimpleNamespace
+from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
-
-from tests.support.probes import bytes_under
 
 CAPTURED_SIZES = (1, 2, 4, 8)
 _READS_VALUES = {"item", "tolist", "numpy", "cpu", "__bool__", "__int__", "__float__", "__index__"}
@@ -23,39 +18,6 @@ _READS_VALUES = {"item", "tolist", "numpy", "cpu", "__bool__", "__int__", "__flo
 
 def _note(name, facts):
     Path(os.environ["PROBE_FOLDER"], name).write_text(json.dumps(facts))
-
-
-def cuda_branches():
-    """sglang's model as it is built on CUDA. Its vendor kernels stay their torch forms."""
-    from sglang.kernels.ops.gemm import fused_a_gemm
-    from sglang.srt.models import deepseek_nextn, deepseek_v2
-
-    deepseek_v2._is_cuda = deepseek_nextn._is_cuda = fused_a_gemm._IS_CUDA = True
-    fused_a_gemm._DEVICE_SM = 120
-    stream = SimpleNamespace(wait_stream=lambda _: None)
-
-    def on_stream(_):
-        _note("two-streams", True)
-        return contextlib.nullcontext()
-
-    class Cuda(SimpleNamespace):
-        def __getattr__(self, name):
-            return getattr(torch.cuda, name)
-
-    class Torch(SimpleNamespace):
-        def __getattr__(self, name):
-            return getattr(torch, name)
-
-    from sglang.srt.models.deepseek_common.attention_forward_methods import forward_mla
-
-    cuda = Cuda(
-        Stream=lambda: stream,
-        current_stream=lambda: stream,
-        stream=on_stream,
-        is_current_stream_capturing=lambda: Graph.capturing is not None,
-        get_device_capability=lambda *_: (12, 0),
-    )
-    deepseek_v2.torch = deepseek_nextn.torch = forward_mla.torch = Torch(cuda=cuda)
 
 
 class _NoHostReads(TorchFunctionMode):
@@ -118,16 +80,14 @@ def _as_one_kernel(op):
 
 def decode_graphs():
     """Runs steps as sglang's graph runners do: captured on padding, then replayed."""
-    from sglang.srt.models.deepseek_nextn import DeepseekModelNextN
-    from sglang.srt.models.deepseek_v2 import DeepseekV2Model
-
+    from glm_server.engine.adapter import ServedDecoder, ServedDraft
     from glm_server.kernels import reference
     from glm_server.kernels.ops import Ops
 
     for name in (name for name in vars(Ops) if not name.startswith("_")):
         setattr(reference, name, _as_one_kernel(getattr(reference, name)))
-    DeepseekV2Model.forward = _replayed(DeepseekV2Model.forward, "replays")
-    DeepseekModelNextN.forward = _replayed(DeepseekModelNextN.forward, "draft-replays")
+    ServedDecoder.forward = _replayed(ServedDecoder.forward, "replays")
+    ServedDraft.forward = _replayed(ServedDraft.forward, "draft-replays")
 
 
 def _inputs(batch):
@@ -154,7 +114,11 @@ def _replayed(eager, note):
 
         def run():
             get_attn_backend().init_forward_metadata_in_graph(static)
-            return eager(model, static.input_ids, static.positions, static)
+            # sglang's own part is left out: the CPU forms of its ops read values.
+            with mock.patch.object(
+                model.logits_processor, "forward", lambda _, hidden, *__: hidden
+            ):
+                return eager(model, static.input_ids, static.positions, static)
 
         get_attn_backend().init_forward_metadata_out_graph(static, in_capture=True)
         capture_mode.is_capture_mode, graph = True, Graph()
@@ -163,10 +127,10 @@ def _replayed(eager, note):
         return graph, static, output
 
     @functools.wraps(eager)
-    def forward(model, input_ids, positions, batch, *rest):
+    def forward(model, input_ids, positions, batch, **rest):
         mode = batch.forward_mode
         if not (mode.is_decode() or mode.is_target_verify() or mode.is_draft_extend_v2()):
-            return eager(model, input_ids, positions, batch, *rest)
+            return eager(model, input_ids, positions, batch, **rest)
         size = min(size for size in CAPTURED_SIZES if size >= batch.batch_size)
         if (mode, size) not in graphs:
             graphs[mode, size] = capture(model, batch, size)
@@ -177,37 +141,7 @@ def _replayed(eager, note):
         graph.replay()
         replays.append([mode.name, batch.batch_size, size])
         _note(note, replays)
-        return output[: len(input_ids)].clone()
+        hidden = output[: len(input_ids)].clone()
+        return model.logits_processor(input_ids, hidden, model.lm_head, batch)
 
     return forward
-
-
-def on_the_meta_device():
-    """Builds and places the model with no memory, writes what each rank holds, and stops."""
-    from sglang.srt.runtime_context import get_parallel
-
-    from glm_server.engine import loader
-
-    # Else the real loader would be hooked in already, and fill the memory with 238 GB.
-    assert "glm_server.engine.registration" not in sys.modules
-    real = loader.load_model
-    os.environ["SGLANG_PP_LAYER_PARTITION"] = os.environ["CUTS"]  # for the cards, not for this RAM
-
-    def load_model(stock, self, *, model_config, device_config):
-        parallel, placed = get_parallel(), []
-        if parallel.tp_rank == parallel.tp_size - 1:
-            place = loader.place
-            loader.place = lambda *arguments: placed.extend(place(*arguments)) or placed
-            meta = SimpleNamespace(device="meta")
-            model = real(stock, self, model_config=model_config, device_config=meta)
-            facts = {
-                "bytes": bytes_under(model),
-                "tensors": sorted({part.tensor.name for p in placed for part in p.slices}),
-                "fused_shared_experts": model.num_fused_shared_experts,
-            }
-            _note(f"stage-{parallel.pp_rank}", facts)
-        torch.distributed.barrier()
-        print("Rehearsed", flush=True)
-        time.sleep(600)
-
-    loader.load_model = load_model

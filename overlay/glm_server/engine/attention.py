@@ -1,4 +1,8 @@
-"""The `sm120_sparse_mla` backend: cache writes, key selection and sparse attention."""
+"""The `sm120_sparse_mla` backend.
+
+It tells our decoder where a step's caches are. For a safetensors checkpoint, which runs in sglang's
+own class, it also writes those caches, selects keys and attends.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +17,7 @@ from torch import Tensor, nn
 
 from glm_server.checkpoint.config import KV_LORA_RANK, ROPE_DIM
 from glm_server.engine.device_ops import ops
+from glm_server.model.step import Step
 from glm_server.planning.budget import FP8_ROW_BYTES
 from glm_server.status import report_progress
 
@@ -95,6 +100,18 @@ class SparseMlaBackend(AttentionBackend):
             requests = requests.repeat_interleave(batch.extend_seq_lens, output_size=tokens)
         self._step = _Step(requests, max_length)
 
+    def step_of(self, batch: Any, positions: Tensor) -> Step:
+        table, step = self.req_to_token_pool.req_to_token, self._step
+        return Step(positions, batch.out_cache_loc, step.requests, table, step.max_length, self)
+
+    def latents(self, layer: int) -> Tensor:
+        cache: Tensor = self.token_to_kv_pool.get_key_buffer(layer).squeeze(1)
+        return cache.view(torch.uint8) if self._is_fp8 else cache
+
+    def index_keys(self, layer: int) -> Tensor:
+        cache: Tensor = self.token_to_kv_pool.get_index_k_with_scale_buffer(layer)
+        return cache
+
     def store_index_keys(
         self,
         layer_id: int,
@@ -104,7 +121,7 @@ class SparseMlaBackend(AttentionBackend):
         cos_sin: Tensor,
         positions: Tensor,
     ) -> None:
-        cache = self.token_to_kv_pool.get_index_k_with_scale_buffer(layer_id)
+        cache = self.index_keys(layer_id)
         ops().store_index_keys(
             cache, forward_batch.out_cache_loc, keys, norm.weight, norm.bias, cos_sin, positions
         )
@@ -124,7 +141,7 @@ class SparseMlaBackend(AttentionBackend):
             head_weights,
             cos_sin,
             positions,
-            self.token_to_kv_pool.get_index_k_with_scale_buffer(layer_id),
+            self.index_keys(layer_id),
             self.req_to_token_pool.req_to_token,
             self._step.requests,
             self._step.max_length,
@@ -144,9 +161,7 @@ class SparseMlaBackend(AttentionBackend):
         k_rope: Tensor,
         topk_indices: Tensor,
     ) -> Tensor:
-        cache = self.token_to_kv_pool.get_key_buffer(layer.layer_id).squeeze(1)
-        if self._is_fp8:
-            cache = cache.view(torch.uint8)
+        cache = self.latents(layer.layer_id)
         if save_kv_cache:
             ops().store_latent(cache, forward_batch.out_cache_loc, k.squeeze(1), k_rope.squeeze(1))
         return ops().sparse_attention(q, q_rope, cache, self._slots_of(topk_indices), layer.scaling)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,10 @@ from sglang.srt.utils.hf_transformers.common import (
 from sglang.srt.utils.patch_tokenizer import patch_tokenizer
 from transformers import GenerationConfig, GlmMoeDsaConfig, PreTrainedTokenizerFast
 
-from glm_server.checkpoint.config import ARCHITECTURE
+from glm_server.checkpoint.config import ARCHITECTURE, ModelConfig
 from glm_server.checkpoint.header import read_header
 from glm_server.checkpoint.model import GgufModel, open_model
+from glm_server.errors import Refusal
 from glm_server.settings import INDEX_SHARING_VARIABLE
 
 
@@ -46,6 +48,16 @@ def get_config(stock: Callable[..., Any], model: str, *args: Any, **options: Any
     )
     config.update(options.get("model_override_args") or {})
     return config
+
+
+def with_overrides(config: ModelConfig, overrides: Mapping[str, Any]) -> ModelConfig:
+    """--json-model-override-args has transformers' names, which are ours but for rope's."""
+    own = {field.name: overrides[field.name] for field in fields(config) if field.name in overrides}
+    rope = overrides.get("rope_parameters") or overrides.get("rope_scaling") or {}
+    if rope.get("rope_type", rope.get("type", "default")) != "default":
+        cause = "a GGUF is served with GLM-5's own unscaled rope"
+        raise Refusal("--json-model-override-args", cause, "leave the rope's type out")
+    return replace(config, **{"rope_theta": rope.get("rope_theta", config.rope_theta)} | own)
 
 
 def get_tokenizer(

@@ -1,4 +1,4 @@
-"""The indexer, which chooses the keys that each token attends to."""
+"""The indexer of a safetensors checkpoint, which runs in sglang's own model class."""
 
 from __future__ import annotations
 

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import torch
-from sglang.kernels.ops.layernorm.fused_eh_norm import is_supported_fused_eh_norm_hidden_size
 from sglang.srt.speculative import eagle_utils
 from sglang.srt.utils.async_probe import sanitize_nan_logits
 from torch import Tensor
 
+from glm_server.engine.adapter import ServedDraft
 from glm_server.engine.attention import SparseMlaBackend
 from glm_server.settings import ATTENTION_BACKEND
 
@@ -49,27 +48,11 @@ def create_backend(
 
 
 def share_embedding_and_head(stock: Callable[[Any], None], worker: Any) -> None:
-    """Stock shares their `.weight`; packed ones have none, so the draft takes the whole modules."""
-    target, draft = worker.target_worker.model_runner.model, worker.draft_runner.model
-    if not hasattr(target.lm_head, "matrices"):
-        return stock(worker)
-    draft.model.embed_tokens, draft.lm_head = target.model.embed_tokens, target.lm_head
-    return None
-
-
-def _join_norms(
-    stock: Callable[..., Tensor],
-    embedded: Tensor,
-    hidden: Tensor,
-    embedded_weight: Tensor,
-    hidden_weight: Tensor,
-    epsilon: float,
-) -> Tensor:
-    """The demo, which `selftest` serves, is too narrow for the CUDA kernel."""
-    if is_supported_fused_eh_norm_hidden_size(hidden.shape[1]):
-        return stock(embedded, hidden, embedded_weight, hidden_weight, epsilon)
-    halves = (embedded, embedded_weight), (hidden, hidden_weight)
-    return torch.cat([torch.rms_norm(x, weight.shape, weight, epsilon) for x, weight in halves], 1)
+    """Stock shares their `.weight`, which packed ones lack."""
+    if isinstance(draft := worker.draft_runner.model, ServedDraft):
+        draft.share_vocabulary(worker.target_worker.model_runner.model)
+    else:
+        stock(worker)
 
 
 def survive_dead_ends() -> None:
@@ -86,7 +69,6 @@ def survive_dead_ends() -> None:
 
 _PACKAGE = "sglang.srt.speculative"
 WRAPPERS: dict[str, Callable[..., Any]] = {
-    "sglang.kernels.ops.layernorm.fused_eh_norm.fused_eh_norm": _join_norms,
     f"{_PACKAGE}.draft_utils.DraftBackendFactory._create_backend": create_backend,
     f"{_PACKAGE}.eagle_worker_v2.EagleDraftWorker.init_lm_head": share_embedding_and_head,
 }

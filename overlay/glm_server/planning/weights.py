@@ -10,7 +10,7 @@ from glm_server.checkpoint.local import Model
 from glm_server.checkpoint.model import GgufModel
 from glm_server.checkpoint.quant_types import packed_size
 from glm_server.checkpoint.safetensors import SafetensorsModel
-from glm_server.planning.placement import Placement, Storage, place, place_draft
+from glm_server.planning.placement import Placement, Slice, Storage, float_type, place, place_draft
 
 _SPLIT = re.compile(r"(q_b|kv_b|\.o|gate|up|down)_proj|embed_tokens|lm_head")
 _KEPT_IN_FLOAT32 = re.compile(r"weights_proj|k_norm|correction_bias")
@@ -41,13 +41,20 @@ def weights_of(model: Model, tp: int, layers: range, item_bytes: int, repacked: 
 
 
 def _placed_bytes(placement: Placement, item_bytes: int, repacked: bool) -> int:
-    parts = placement.slices
-    if placement.storage is not Storage.PACKED:
-        size = 4 if placement.storage is Storage.FLOAT32 else item_bytes
-        return size * sum(part.weights for part in parts)
-    if repacked:
-        return sum(packed_size(p.tensor.type, p.stack, len(p.rows), len(p.columns)) for p in parts)
-    return sum(part.file_bytes for part in parts)
+    return sum(
+        _slice_bytes(part, placement.storage, item_bytes, repacked) for part in placement.slices
+    )
+
+
+def _slice_bytes(part: Slice, storage: Storage, item_bytes: int, repacked: bool) -> int:
+    if storage is Storage.FLOAT32:
+        return 4 * part.weights
+    quant, rows, columns = part.tensor.type, len(part.rows), len(part.columns)
+    if storage is Storage.TRANSPOSED:
+        quant, rows, columns = float_type(item_bytes), columns, rows
+    return (
+        packed_size(quant, part.stack, rows, columns) if repacked else quant.row_bytes(part.weights)
+    )
 
 
 def _is_whole(placement: Placement) -> bool:

@@ -27,7 +27,7 @@ FLAGS = ("--mtp", "--dtype", "float32", "--tp", 2, "--max-running-requests", 8)
 
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
-    folder, probes = tmp_path_factory.mktemp("drafting"), ["cuda_branches", "decode_graphs"]
+    folder, probes = tmp_path_factory.mktemp("drafting"), ["decode_graphs"]
     with serving(
         folder, *FLAGS, "--random-seed", 0, probes=probes, key="sesame", GLM_SERVER_API_KEY="sesame"
     ) as it:

@@ -8,8 +8,8 @@ from contextlib import closing
 
 import torch
 
-from glm_server.engine.staging import chunks_of, stream
 from glm_server.kernels.ops import Ops, PackedMatrix
+from glm_server.model.staging import chunks_of, stream
 from glm_server.planning.placement import Placement
 
 

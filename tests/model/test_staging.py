@@ -4,8 +4,8 @@ import torch
 
 from glm_server.checkpoint.header import TensorInfo
 from glm_server.checkpoint.quant_types import PACKED_ROWS, QUANT_TYPES
-from glm_server.engine import staging
 from glm_server.errors import Refusal
+from glm_server.model import staging
 from glm_server.planning.placement import Slice
 
 STORED = np.random.default_rng(0).integers(0, 256, (5, 200, 4 * 34), dtype=np.uint8)
@@ -26,9 +26,11 @@ def tensor(tmp_path):
 def test_the_chunks_make_up_the_slice(tensor, monkeypatch, chunk_bytes, rows, blocks):
     monkeypatch.setattr(staging, "CHUNK_BYTES", chunk_bytes)
     chunks = list(
-        staging.chunks_of(Slice(tensor, range(*rows), range(32 * blocks[0], 32 * blocks[1]), 5))
+        staging.chunks_of(
+            Slice(tensor, range(*rows), range(32 * blocks[0], 32 * blocks[1]), range(1, 5), 5)
+        )
     )
-    expected = STORED[:, slice(*rows), 34 * blocks[0] : 34 * blocks[1]]
+    expected = STORED[1:, slice(*rows), 34 * blocks[0] : 34 * blocks[1]]
     joined = np.full(expected.shape, -1)
     for chunk, data in zip(chunks, staging.stream(chunks, DEVICE), strict=True):
         assert chunk.rows.start % PACKED_ROWS == 0
@@ -38,6 +40,6 @@ def test_the_chunks_make_up_the_slice(tensor, monkeypatch, chunk_bytes, rows, bl
 
 def test_a_file_that_shrinks_is_named(tensor, tmp_path):
     (tmp_path / "file").write_bytes(bytes(1000))
-    chunks = staging.chunks_of(Slice(tensor, range(200), range(128), 5))
+    chunks = staging.chunks_of(Slice(tensor, range(200), range(128), range(5), 5))
     with pytest.raises(Refusal, match="shrank"):
         list(staging.stream(chunks, DEVICE))

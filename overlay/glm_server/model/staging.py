@@ -24,7 +24,7 @@ READERS = 4
 
 @dataclass(frozen=True)
 class Chunk:
-    """Whole matrices of a slice, or rows of one. Rows count from the slice's first."""
+    """Whole matrices of a slice, or rows of one. Both count from the slice's first."""
 
     slice: Slice
     matrices: range
@@ -112,7 +112,7 @@ def _read_rows(chunk: Chunk, into: np.ndarray) -> None:
     try:
         with Path(tensor.file).open("rb", buffering=0) as file:
             for matrix, rows in zip(chunk.matrices, into, strict=True):
-                row = matrix * part.matrix_rows + part.rows.start + chunk.rows.start
+                row = part.matrices[matrix] * part.matrix_rows + part.rows.start + chunk.rows.start
                 offset, rest = tensor.offset + row * into.shape[2], rows.reshape(-1).data
                 while rest:
                     if not (count := os.preadv(file.fileno(), [rest], offset)):

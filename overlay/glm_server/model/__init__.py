@@ -1,0 +1,1 @@
+"""GLM-5's forward pass, on our kernels. Private; imports no sglang."""

@@ -1,0 +1,78 @@
+"""The layers of one pipeline stage, with the embedding and the head; and the NextN block."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from glm_server.kernels.matrix import PackedMatrix
+from glm_server.kernels.ops import Ops
+from glm_server.model.collectives import Collectives
+from glm_server.model.layer import Layer
+from glm_server.model.step import Step, Stream
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """A rank's rows of the embedding or the head. Those past the last token are zeros."""
+
+    ops: Ops
+    ranks: Collectives
+    matrix: PackedMatrix
+    first_token: int
+    dtype: torch.dtype
+
+    def embed(self, ids: Tensor) -> Tensor:
+        rows = ids - self.first_token if self.first_token else ids
+        return self.ranks.all_reduce(self.ops.embed(rows, self.matrix, self.dtype))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Of this rank's tokens."""
+        return self.ops.linear(hidden, (self.matrix,))
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """Only the first stage has an embedding, and only the last a norm and a head."""
+
+    ops: Ops
+    eps: float
+    embedding: Vocabulary | None
+    layers: Sequence[Layer]
+    norm: Tensor | None
+    head: Vocabulary | None
+
+    def begin(self, ids: Tensor) -> Stream:
+        assert self.embedding
+        return Stream(self.embedding.embed(ids))
+
+    def __call__(self, stream: Stream, step: Step) -> Stream:
+        for layer in self.layers:
+            stream = layer(stream, step)
+        return stream
+
+    def finish(self, stream: Stream) -> Tensor:
+        """What the head and the NextN block read."""
+        assert self.norm is not None
+        return self.ops.add_norm(stream.hidden, stream.residual, self.norm, self.eps)[0]
+
+
+@dataclass(frozen=True)
+class NextN:
+    """Drafts the token after next, from the next one's embedding and the state that chose it."""
+
+    layer: Layer
+    embedding_norm: Tensor
+    hidden_norm: Tensor
+    projection: PackedMatrix
+    norm: Tensor
+
+    def __call__(self, embedded: Tensor, hidden: Tensor, step: Step) -> Tensor:
+        ops, eps = self.layer.ops, self.layer.config.rms_norm_eps
+        halves = (embedded, self.embedding_norm), (hidden, self.hidden_norm)
+        joined = torch.cat([ops.add_norm(x, None, weight, eps)[0] for x, weight in halves], dim=1)
+        stream = self.layer(Stream(ops.linear(joined, (self.projection,))), step)
+        return ops.add_norm(stream.hidden, stream.residual, self.norm, eps)[0]

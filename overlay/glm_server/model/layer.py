@@ -1,0 +1,92 @@
+"""A decoder layer, from top to bottom."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from glm_server.checkpoint.config import ModelConfig
+from glm_server.kernels.ops import Ops
+from glm_server.kernels.routing_rule import RoutingRule
+from glm_server.model.collectives import Collectives
+from glm_server.model.step import Step, Stream
+from glm_server.model.weights import AttentionWeights, FeedForwardWeights, IndexerWeights
+
+
+@dataclass(frozen=True)
+class Layer:
+    config: ModelConfig
+    ops: Ops
+    ranks: Collectives
+    cos_sin: Tensor
+    cache_layer: int
+    attention: AttentionWeights
+    indexer: IndexerWeights | None  # without one, the layer uses the last selection that was made
+    feed_forward: FeedForwardWeights
+
+    def __call__(self, stream: Stream, step: Step) -> Stream:
+        return self._feed_forward(self._attend(stream, step))
+
+    def _attend(self, stream: Stream, step: Step) -> Stream:
+        ops, config, own, indexer = self.ops, self.config, self.attention, self.indexer
+        eps, cache = config.rms_norm_eps, step.cache.latents(self.cache_layer)
+        rope = self.cos_sin, step.positions
+
+        probe = indexer.head_weights if indexer else None
+        x, residual, head_weights = ops.add_norm(
+            stream.hidden, stream.residual, own.norm, eps, probe
+        )
+        latents, norms = ops.linear(x, (own.q_a, own.kv_a)), (own.q_a_norm, own.kv_a_norm)
+        query_latent = ops.split_latents(latents, norms, eps, *rope, cache, step.slots)
+        queries = ops.linear(query_latent, (own.q_b, indexer.q_b) if indexer else (own.q_b,))
+        queries, index_queries = queries[:, : own.q_b.rows], queries[:, own.q_b.rows :]
+
+        selection, slots = stream.selection, stream.selected_slots
+        if indexer and head_weights is not None:
+            selection, slots = self._select(indexer, x, index_queries, head_weights, step), None
+        if slots is None:
+            assert selection is not None, "the stage before hands on its selection"
+            slots = ops.locate(selection, step.slot_table, step.requests)
+
+        # The cache holds latents: k_b takes a query to their space, and v_b the result back.
+        heads = queries.unflatten(1, (own.k_b.stack, -1))
+        q_nope, q_rope = heads.split([config.qk_nope_head_dim, config.qk_rope_head_dim], dim=2)
+        q_latent, scale = ops.per_head(q_nope, own.k_b), heads.shape[2] ** -0.5
+        values = ops.attend(q_latent, q_rope, *rope, cache, slots, scale, own.v_b)
+        output = ops.linear(values.flatten(1), (own.output,))
+        return Stream(self.ranks.all_reduce(output), residual, selection, slots)
+
+    def _select(
+        self, own: IndexerWeights, x: Tensor, queries: Tensor, head_weights: Tensor, step: Step
+    ) -> Tensor:
+        """Positions, not slots: a selection also travels to other stages, with other caches."""
+        ops, config = self.ops, self.config
+        cache, rope = step.cache.index_keys(self.cache_layer), (self.cos_sin, step.positions)
+        keys = ops.linear(x, (own.k,))
+        ops.store_index_keys(cache, step.slots, keys, own.k_norm, own.k_bias, *rope)
+        queries = queries.unflatten(1, (config.index_n_heads, config.index_head_dim))
+        table, requests, topk = step.slot_table, step.requests, config.index_topk
+        return ops.select_keys(
+            queries, head_weights, *rope, cache, table, requests, step.max_length, topk
+        )
+
+    def _feed_forward(self, stream: Stream) -> Stream:
+        ops, config, own = self.ops, self.config, self.feed_forward
+        eps = config.rms_norm_eps
+        x, residual, logits = ops.add_norm(
+            stream.hidden, stream.residual, own.norm, eps, own.router
+        )
+        if own.experts:
+            assert logits is not None and own.router_bias is not None
+            routes = ops.route(logits, own.router_bias, routing_rule(config))
+            output = ops.experts(x, *own.experts, *routes, config.routed_scaling_factor, own.shared)
+        else:
+            assert own.shared
+            output = ops.gated_mlp(x, *own.shared)
+        return replace(stream, hidden=self.ranks.all_reduce(output), residual=residual)
+
+
+def routing_rule(config: ModelConfig) -> RoutingRule:
+    choices = config.num_experts_per_tok
+    return RoutingRule(choices, config.n_group, config.topk_group, config.norm_topk_prob)

@@ -1,0 +1,101 @@
+"""Builds one rank's share of the model from a GGUF."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from glm_server.checkpoint.config import ROPE_DIM
+from glm_server.checkpoint.model import GgufModel
+from glm_server.kernels.caches import PAGE
+from glm_server.kernels.matrix import PackedMatrix
+from glm_server.kernels.ops import Ops
+from glm_server.model.collectives import Alone, Collectives
+from glm_server.model.decoder import Decoder, NextN, Vocabulary
+from glm_server.model.layer import Layer
+from glm_server.model.matrices import read_matrices
+from glm_server.model.weights import AttentionWeights, FeedForwardWeights, IndexerWeights, under
+from glm_server.planning.placement import Placement, Storage, float_type, place, place_draft
+
+Advance = Callable[[int], None]
+
+
+@dataclass(frozen=True)
+class Loader:
+    gguf: GgufModel
+    ops: Ops
+    device: torch.device
+    dtype: torch.dtype
+    context: int
+    tp: int = 1
+    rank: int = 0
+    ranks: Collectives = field(default_factory=Alone)
+    # Given the bytes to read, it returns what to call with each count of bytes read.
+    progress: Callable[[int], Advance] = lambda total: lambda count: None
+    read: Callable[..., Iterator[tuple[Placement, tuple[PackedMatrix, ...]]]] = read_matrices
+
+    def decoder(self, layers: range | None = None) -> Decoder:
+        config = self.gguf.config
+        layers = range(config.num_hidden_layers) if layers is None else layers
+        weights = self._read(place(self.gguf, self.tp, self.rank, layers))
+        embedding, head = (self._vocabulary(weights.get(name)) for name in ("embedding", "head"))
+        if "norm" in weights:
+            head = head or embedding  # when they are tied
+        own = [self._layer(under(weights, str(index)), index) for index in layers]
+        return Decoder(self.ops, config.rms_norm_eps, embedding, own, weights.get("norm"), head)
+
+    def next_n(self) -> NextN:
+        """Its cache is its own, and so has one layer."""
+        weights = self._read(place_draft(self.gguf, self.tp, self.rank))
+        return NextN(self._layer(under(weights, "layer"), 0), **under(weights, "own"))
+
+    def _vocabulary(self, matrix: PackedMatrix | None) -> Vocabulary | None:
+        if matrix is None:
+            return None
+        return Vocabulary(self.ops, self.ranks, matrix, self.rank * matrix.rows, self.dtype)
+
+    def _layer(self, weights: Mapping[str, Any], cache_layer: int) -> Layer:
+        config, indexer = self.gguf.config, under(weights, "indexer")
+        return Layer(
+            config,
+            self.ops,
+            self.ranks,
+            rope_table(config.rope_theta, self.context, self.device),
+            cache_layer,
+            AttentionWeights(**under(weights, "attention")),
+            IndexerWeights(**indexer) if indexer else None,
+            FeedForwardWeights(**under(weights, "feed_forward")),
+        )
+
+    def _read(self, placements: Sequence[Placement]) -> dict[str, Any]:
+        advance = self.progress(sum(part.file_bytes for each in placements for part in each.slices))
+        return {
+            placement.target: self._stored(placement, matrices)
+            for placement, matrices in self.read(placements, self.ops, self.device, advance)
+        }
+
+    def _stored(self, placement: Placement, matrices: tuple[PackedMatrix, ...]) -> Any:
+        if placement.storage is Storage.PACKED:
+            return matrices if len(matrices) > 1 else matrices[0]
+        values = self.ops.dequantize(matrices[0], torch.float32)
+        if placement.storage is Storage.FLOAT32:
+            return values.view(placement.slices[0].tensor.shape)
+        turned = values.mT.to(self.dtype).contiguous()
+        stack, rows, columns = turned.shape
+        matrix = self.ops.allocate(float_type(turned.itemsize), stack, rows, columns, self.device)
+        self.ops.fill(matrix, 0, 0, turned.view(torch.uint8))
+        return matrix
+
+
+@functools.cache
+def rope_table(theta: float, context: int, device: torch.device) -> Tensor:
+    """Each position's cosines, then its sines. Drafts reach a little past the context."""
+    speeds = 1 / theta ** (torch.arange(0, ROPE_DIM, 2, dtype=torch.float32) / ROPE_DIM)
+    positions = torch.arange(context + PAGE, dtype=torch.float32, device=device)
+    angles = torch.outer(positions, speeds.to(device))
+    return torch.cat([angles.cos(), angles.sin()], dim=1)
