@@ -57,6 +57,10 @@ lint: setup
     lint-imports
     ansible-lint site.yml playbooks inventory </dev/null
 
+# Prepare dist/gpu-kit, which checks and times the model on a borrowed GPU
+gpu-kit *arguments: setup
+    python -m benchmarks.kit.build "$@"
+
 # Resolve pyproject.toml into the hashed locks
 lock:
     uv lock

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from glm_server.cli.bench_kernels import bench_kernels
+from glm_server.cli.bench_model import bench_model
 from glm_server.cli.bench_serve import bench_serve
 from glm_server.cli.check import check
 from glm_server.cli.doctor import doctor
@@ -31,8 +32,9 @@ app.command(context_settings={"ignore_unknown_options": True})(serve)
 for command in (inspect, plan, pull, doctor, selftest, check, kernels):
     app.command()(command)
 app.add_typer(patch, name="patch")
-bench = typer.Typer(help="Time the kernels, or a running server.", no_args_is_help=True)
+bench = typer.Typer(help="Time the kernels, the model, or a running server.", no_args_is_help=True)
 bench.command("kernels")(bench_kernels)
+bench.command("model")(bench_model)
 bench.command("serve", context_settings={"ignore_unknown_options": True})(bench_serve)
 app.add_typer(bench, name="bench")
 

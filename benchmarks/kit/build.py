@@ -1,0 +1,76 @@
+"""Prepares a folder that checks and times the model on a GPU machine with no network or sglang."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import shutil
+import tempfile
+from importlib.util import find_spec
+from pathlib import Path
+
+from benchmarks.kit import peers
+from glm_server.errors import Refusal, exit_on_refusal
+from glm_server.kernels.bench.peers import SPARSE_MLA
+from glm_server.kernels.offline.architectures import ARCHITECTURES
+from glm_server.planning.sizes import format_bytes
+from tests.support.agreement import prompt
+from tests.support.tiny import TOP_K, mixed_model
+
+_MOST_BYTES = 50 << 20
+_LEFT_OUT = shutil.ignore_patterns("__pycache__", "demo.gguf", "engine", "host", "hub", "cli")
+
+
+def _package(name: str) -> Path:
+    spec = find_spec(name)
+    assert spec and spec.origin
+    return Path(spec.origin).parent
+
+
+def _add_model(folder: Path) -> None:
+    """A model with tensors of many types, and what transformers makes of the same weights."""
+    types = "Q8_0", "IQ2_XXS", "Q4_K", "IQ3_XXS", "Q5_K", "IQ4_XS", "Q6_K", "IQ1_M", "Q2_K"
+    tiny = mixed_model(types)
+    tiny.write(folder / "tiny.gguf")
+    prompts = [prompt(length) for length in (5, TOP_K + 1, 70, 200, 700)]
+    logprobs = [tiny.logprobs(ids).tolist() for ids in prompts]
+    expected = {"version": 1, "prompts": prompts, "logprobs": logprobs}
+    (folder / "expected.json").write_text(json.dumps(expected))
+
+
+def build(folder: Path, capability: int | None) -> None:
+    for name in "glm_server", "gguf":
+        shutil.copytree(_package(name), folder / name, ignore=_LEFT_OUT)
+    for name in "run.py", "stages.py":
+        shutil.copy(Path(__file__).with_name(name), folder)
+    _add_model(folder)
+    peers.add_llama_cpp(folder / "llama.cpp", capability)
+    if capability:
+        peers.add_gguf_kernels(folder / "gguf_kernels.so", capability)
+        shutil.copy(_package("sglang") / SPARSE_MLA, folder / "sparse_mla.py")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("just gpu-kit", description=__doc__)
+    parser.add_argument("--arch", choices=[*ARCHITECTURES, "cpu"], default="sm_90")
+    parser.add_argument("--out", type=Path, default=Path("dist/gpu-kit"))
+    options = parser.parse_args()
+    out: Path = options.out
+    if out.exists() and not (out / "stages.py").exists() and (out.is_file() or any(out.iterdir())):
+        raise Refusal(out, "exists, and is not a kit", "give --out a new folder")
+    if not shutil.which("cmake") or not shutil.which("c++"):
+        raise Refusal("llama.cpp", "needs cmake and a C++ compiler", "apt install cmake g++")
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        build(folder, None if options.arch == "cpu" else ARCHITECTURES[options.arch].capability)
+        size = sum(path.lstat().st_size for path in folder.rglob("*"))
+        for entry in folder.iterdir():  # results that were written beside them stay
+            shutil.rmtree(out / entry.name, ignore_errors=True)
+        shutil.copytree(folder, out, dirs_exist_ok=True)
+    over = f", which is over the {format_bytes(_MOST_BYTES)} aimed at" * (size > _MOST_BYTES)
+    print(f"{out} holds {format_bytes(size)}{over}. Copy it, and there run: python3 run.py")
+
+
+if __name__ == "__main__":
+    with exit_on_refusal():
+        main()

@@ -1,0 +1,73 @@
+"""Runs the kit's stages, most valuable first. With no GPU they run at toy size."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+STAGES = (
+    "logprobs",
+    "replay",
+    "llama-iq2",
+    "rank-tp8",
+    "llama-q4",
+    "rank-tp4",
+    "kernels",
+    "selfcheck",
+)
+_KIT, _MOST_SECONDS = Path(__file__).resolve().parent, 8 * 60
+
+
+def _run_stage(name: str, out: Path, seconds: float) -> str:
+    """In a process of its own, since a failed kernel spoils CUDA for the rest of one."""
+    command = [sys.executable, "-u", str(_KIT / "stages.py"), name, str(out)]
+    with (
+        (out / "log.txt").open("ab", buffering=0) as log,
+        subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True
+        ) as stage,
+    ):
+        assert stage.stdout
+        limit = threading.Timer(seconds, os.killpg, (stage.pid, signal.SIGKILL))
+        limit.start()
+        log.write(f"\n== {name}\n".encode())
+        try:
+            for line in stage.stdout:
+                log.write(line)
+                os.write(sys.stdout.fileno(), line)
+        except KeyboardInterrupt:
+            os.killpg(stage.pid, signal.SIGINT)
+            raise
+        finally:
+            timed_out = limit.finished.is_set()
+            limit.cancel()
+    return "stopped at its time limit" if timed_out else "FAILED" if stage.returncode else "ok"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("stages", nargs="*", metavar="STAGE", help=", ".join(STAGES))
+    parser.add_argument("--out", type=Path, default=Path("results"))
+    parser.add_argument("--seconds", type=float, default=_MOST_SECONDS, help="for each stage")
+    options = parser.parse_args()
+    if unknown := set(options.stages) - set(STAGES):
+        parser.error(f"no stage is called {min(unknown)}; use {', '.join(STAGES)}")
+    options.out.mkdir(parents=True, exist_ok=True)
+    outcomes = []
+    for name in options.stages or STAGES:
+        print(f"\n== {name}", flush=True)
+        start, outcome = time.monotonic(), _run_stage(name, options.out, options.seconds)
+        outcomes.append((f"{name:12}{time.monotonic() - start:5.0f} s  {outcome}", outcome))
+        (options.out / "summary.txt").write_text("".join(f"{line}\n" for line, _ in outcomes))
+    print(f"\n{(options.out / 'summary.txt').read_text()}", end="")
+    return int(any(outcome != "ok" for _, outcome in outcomes))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

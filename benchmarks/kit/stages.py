@@ -1,0 +1,132 @@
+"""What each stage of the kit does: stages.py STAGE OUT"""
+
+from __future__ import annotations
+
+import json
+import os
+import statistics
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from glm_server.checkpoint.model import open_model
+from glm_server.errors import exit_on_refusal
+from glm_server.kernels.graphs import capture
+from glm_server.kernels.ops import Kind, load_ops
+from glm_server.model.bench.settings import Settings
+from glm_server.model.decoder import Decoder
+from glm_server.model.loading import Loader
+from glm_server.model.paged_cache import PagedCache
+from glm_server.model.scoring import logits_of, next_token_logprobs
+
+_KIT = Path(__file__).resolve().parent
+_ON_GPU = torch.cuda.is_available()
+_DEVICE = torch.device("cuda:0" if _ON_GPU else "cpu")
+# Medians of bf16's error where a token sees every key, and where rounding can flip a selection.
+_WITHIN_TOP_K, _BEYOND_TOP_K = 0.08, 0.30
+
+
+def _tiny(kind: Kind, dtype: torch.dtype) -> Decoder:
+    return Loader(open_model(_KIT / "tiny.gguf"), load_ops(kind), _DEVICE, dtype, 1024).decoder()
+
+
+def _errors(kind: Kind, dtype: torch.dtype, prompts: int) -> tuple[list[float], list[float]]:
+    expected, decoder = json.loads((_KIT / "expected.json").read_text()), _tiny(kind, dtype)
+    topk = decoder.layers[0].config.index_topk
+    found = next_token_logprobs(decoder, expected["prompts"][:prompts], 24 if _ON_GPU else 1)
+    errors = [
+        (torch.tensor(ours) - torch.tensor(theirs)).abs().nan_to_num(torch.inf).tolist()
+        for ours, theirs in zip(found, expected["logprobs"], strict=False)
+    ]
+    return [e for row in errors for e in row[:topk]], [e for row in errors for e in row[topk:]]
+
+
+def logprobs(out: Path) -> bool:
+    within, beyond = _errors("torch", torch.float32, 5)
+    exact = statistics.mean(error < 1e-3 for error in within + beyond)
+    print(f"torch, float32: {exact:.1%} of logprobs within 0.001 of transformers")
+    passed = exact >= 0.99
+    kind: Kind
+    for kind in "torch", "triton":
+        medians = list(map(statistics.median, _errors(kind, torch.bfloat16, 5 if _ON_GPU else 3)))
+        print(f"{kind}, bfloat16: median {medians[0]:.3f} within top-k, {medians[1]:.3f} beyond")
+        passed &= medians[0] < _WITHIN_TOP_K and medians[1] < _BEYOND_TOP_K
+    return passed
+
+
+def _replay_equals_eager(decoder: Decoder, batch: int, cache_dtype: torch.dtype) -> bool:
+    """Captured on zeros, as sglang does it, then replayed on other tokens at other positions."""
+    cache = PagedCache(decoder, batch, 1024, cache_dtype, _DEVICE)
+    cache.fill_at_random()
+    ids, requests = (
+        torch.zeros(batch, dtype=torch.int64, device=_DEVICE),
+        torch.arange(batch, device=_DEVICE),
+    )
+    step = cache.step(requests, torch.zeros_like(ids))
+    run = partial(logits_of, decoder, ids, step)
+    run()
+    graph, replayed = capture(run) if _ON_GPU else (None, None)
+    for _ in range(20 if _ON_GPU else 1):
+        ids.random_(500)
+        step.slots.copy_(cache.step(requests, step.positions.random_(1024)).slots)
+        if graph:
+            graph.replay()
+        if not torch.equal(run() if replayed is None else replayed, run()):
+            return False
+    return True
+
+
+def replay(out: Path) -> bool:
+    if not _ON_GPU:
+        print("A CPU has no graphs, so two eager runs are compared.")
+    decoder, passed = _tiny("triton" if _ON_GPU else "torch", torch.bfloat16), True
+    for batch, cache_dtype in (1, torch.bfloat16), (5, torch.uint8), (32, torch.bfloat16):
+        passed &= (same := _replay_equals_eager(decoder, batch, cache_dtype))
+        print(f"batch {batch}, {cache_dtype} cache: {'equal' if same else 'DIFFERS'}")
+    return passed
+
+
+def bench_model(settings: Settings, out: Path) -> bool:
+    from glm_server.model.bench.run import run_benchmark
+
+    if not _ON_GPU:
+        settings = replace(settings, toy=True, batches=(1, 4), contexts=(128,), prompt=128)
+    # llama.cpp uses the CUDA libraries that came with torch, unless the machine has its own.
+    libraries = Path(torch.__file__).parents[1] / "nvidia/cu13/lib"
+    os.environ["LD_LIBRARY_PATH"] = f"{os.environ.get('LD_LIBRARY_PATH', _KIT)}:{libraries}"
+    return bool(run_benchmark(replace(settings, out=out)).results)
+
+
+def bench_kernels(out: Path) -> bool:
+    from glm_server.kernels.bench.run import run_benchmark
+
+    return bool(run_benchmark([8], out, _KIT / "gguf_kernels.so", _KIT / "sparse_mla.py"))
+
+
+def selfcheck(out: Path) -> bool:
+    from glm_server.kernels.selfcheck import main
+
+    return main() == 0
+
+
+_BESIDE_LLAMA = Settings(tp=1, layers=8, contexts=(8192,), llama_cpp=_KIT / "llama.cpp")
+_STAGES: dict[str, Callable[[Path], bool]] = {
+    "logprobs": logprobs,
+    "replay": replay,
+    "llama-iq2": partial(bench_model, _BESIDE_LLAMA),
+    "llama-q4": partial(bench_model, replace(_BESIDE_LLAMA, mix="Q4_K")),
+    "rank-tp8": partial(bench_model, Settings(tp=8)),
+    "rank-tp4": partial(bench_model, Settings(tp=4)),
+    "kernels": bench_kernels,
+    "selfcheck": selfcheck,
+}
+
+if __name__ == "__main__":
+    if not _ON_GPU:
+        os.environ["TRITON_INTERPRET"] = "1"
+    with exit_on_refusal():
+        sys.exit(0 if _STAGES[sys.argv[1]](Path(sys.argv[2], sys.argv[1])) else 1)

@@ -1,0 +1,72 @@
+"""`glm-server bench model`: time whole steps of the model on this GPU."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from glm_server.errors import Refusal
+from glm_server.model.bench.blueprint import MIXES
+from glm_server.model.bench.llama_cpp import PROGRAM
+from glm_server.model.bench.settings import BATCHES, CONTEXTS, PROMPT, Settings
+from glm_server.planning.sizes import parse_tokens
+
+_LONGEST_CONTEXT = 1 << 20
+
+
+def bench_model(
+    tp: Annotated[
+        int | None,
+        typer.Option(help="Time one rank of this many. By default 8, or 1 with --llama-cpp."),
+    ] = None,
+    mix: Annotated[
+        str, typer.Option(help=f"The experts' types: {' or '.join(MIXES)}.")
+    ] = "IQ2_XXS",
+    layers: Annotated[
+        int | None, typer.Option(min=2, max=78, help="By default, as many as the card holds.")
+    ] = None,
+    batch: Annotated[
+        list[int] | None, typer.Option(min=1, max=1024, help="By default 1, 4, 32 and 128.")
+    ] = None,
+    context: Annotated[list[str] | None, typer.Option(help="By default 8k and 128k.")] = None,
+    prompt: Annotated[
+        int | None, typer.Option(min=64, max=32768, help="Tokens to prefill; by default 8192.")
+    ] = None,
+    llama_cpp: Annotated[
+        Path | None, typer.Option(help=f"The folder of {PROGRAM}, to run it on the same file.")
+    ] = None,
+    scratch: Annotated[
+        Path | None,
+        typer.Option(
+            exists=True, file_okay=False, writable=True, help="Where that file is written."
+        ),
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(file_okay=False, help="A folder for model.json and model.svg.")
+    ] = None,
+    toy: Annotated[
+        bool, typer.Option("--toy", help="Use a tiny model, which a CPU can run.")
+    ] = False,
+) -> None:
+    """Time decode and prefill at GLM-5.2's shapes, on random weights."""
+    tp = (1 if llama_cpp else 8) if tp is None else tp
+    if tp not in (1, 2, 4, 8):
+        raise Refusal(f"--tp {tp}", "not a split of GLM-5", "use 1, 2, 4 or 8")
+    if mix.upper() not in MIXES:
+        raise Refusal(f"--mix {mix}", "not a known mix", f"use {' or '.join(MIXES)}")
+    if llama_cpp and tp > 1:
+        raise Refusal(f"--tp {tp}", "llama.cpp cannot run one rank alone", "leave --tp out")
+    if llama_cpp and not (llama_cpp / PROGRAM).is_file():
+        raise Refusal(llama_cpp, f"holds no {PROGRAM}", "give the bin folder of a llama.cpp build")
+    contexts = [parse_tokens(text) for text in context or []] or ((128,) if toy else CONTEXTS)
+    if max(contexts) > _LONGEST_CONTEXT:
+        raise Refusal(f"--context {max(contexts)}", "longer than the model's", "give at most 1m")
+    batches, prompt = batch or ((1, 4) if toy else BATCHES), prompt or (128 if toy else PROMPT)
+
+    from glm_server.model.bench.run import run_benchmark
+
+    run_benchmark(
+        Settings(mix.upper(), tp, layers, batches, contexts, prompt, llama_cpp, scratch, out, toy)
+    )

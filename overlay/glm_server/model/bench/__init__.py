@@ -1,0 +1,1 @@
+"""Whole steps of the model, beside the card's own limits and llama.cpp."""

@@ -1,0 +1,152 @@
+"""`bench model`: builds the model, times each case, and has llama.cpp do the same."""
+
+from __future__ import annotations
+
+import math
+import shutil
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+import triton
+
+from glm_server.checkpoint.model import GgufModel, open_model
+from glm_server.checkpoint.quant_types import QUANT_TYPES
+from glm_server.errors import Refusal
+from glm_server.kernels.bench.timing import ceilings
+from glm_server.kernels.ops import load_ops
+from glm_server.model.bench import steps
+from glm_server.model.bench.blueprint import Blueprint, Table
+from glm_server.model.bench.llama_cpp import time_llama_cpp
+from glm_server.model.bench.random_weights import fill_files, random_matrices
+from glm_server.model.bench.report import Report, Result
+from glm_server.model.bench.settings import Settings
+from glm_server.model.bench.sparse_file import write_set
+from glm_server.model.loading import Loader
+from glm_server.planning.budget import Workload, budget_of
+from glm_server.planning.sizes import GIB, format_bytes
+
+# Left free beside the weights: one layer's cache for 128 requests of 128K, and a step's workspace.
+_SPARE_BYTES = 30 * GIB
+
+
+def run_benchmark(settings: Settings) -> Report:
+    if not settings.toy and not torch.cuda.is_available():
+        raise Refusal(
+            "bench model", "there is no CUDA device", "run it on the GPU host, or add --toy"
+        )
+    device = torch.empty(0, device="cuda" if torch.cuda.is_available() else "cpu").device
+    blueprint = _blueprint(settings, device)
+    if settings.out:
+        settings.out.mkdir(parents=True, exist_ok=True)
+    torch.manual_seed(0)
+    with tempfile.TemporaryDirectory(dir=settings.scratch) as name:
+        folder = Path(name)
+        gguf = open_model(first := write_set(blueprint, folder))
+        report = Report(_setup(settings, gguf, device), settings.out)
+        setup = report.setup
+        print(
+            f"{report.title}: copy {setup['copy_gb_per_s']:.0f} GB/s, "
+            f"bf16 matmul {setup['bf16_tflops']:.0f} TFLOPS",
+            flush=True,
+        )
+        if settings.llama_cpp:
+            _check_disk(gguf, folder)
+            fill_files(gguf, device)
+        half = blueprint.layers // 2 if settings.llama_cpp else 0
+        _time_ours(settings, gguf, device, half, report)
+        if settings.llama_cpp:
+            torch.cuda.empty_cache()
+            files = first, write_set(replace(blueprint, layers=half), folder, longer=first)
+            whole, shorter = (
+                time_llama_cpp(settings.llama_cpp, file, settings.cases, device.type == "cuda")
+                for file in files
+            )
+            results = {result.case: result for result in report.results}
+            for case in (case for case in whole if str(case) in results):
+                results[str(case)].llama_cpp_microseconds = whole[case]
+                per_layer = (whole[case] - shorter[case]) / (blueprint.layers - half)
+                results[str(case)].llama_cpp_layer_microseconds = per_layer
+            report.save()
+    report.show()
+    return report
+
+
+def _blueprint(settings: Settings, device: torch.device) -> Blueprint:
+    """The whole model if it fits. Else only layers of experts, a quarter with an indexer."""
+    whole = Blueprint(settings.mix)
+    if settings.toy:
+        return replace(
+            whole.as_toy(),
+            layers=settings.layers or 8,
+            dense_layers=0,
+            expert_width=256 * settings.tp,
+        )
+    free = torch.cuda.mem_get_info(device)[0]
+    # Splitting leaves a little of each layer on every rank.
+    layer_bytes = _bytes_of(whole.layer(3)) // settings.tp + (32 << 20)
+    fitting = (free - min(_SPARE_BYTES, free // 2)) // layer_bytes
+    if settings.layers and settings.layers * layer_bytes > free - 8 * GIB:
+        cause = f"they need {format_bytes(settings.layers * layer_bytes)}, and room to work"
+        raise Refusal(f"--layers {settings.layers}", cause, "leave it out")
+    layers = settings.layers or (
+        whole.layers if fitting >= whole.layers else max(fitting // 8 * 8, 2)
+    )
+    return whole if layers == whole.layers else replace(whole, layers=layers, dense_layers=0)
+
+
+def _bytes_of(table: Table) -> int:
+    return sum(QUANT_TYPES[quant].row_bytes(math.prod(shape)) for shape, quant in table.values())
+
+
+def _check_disk(gguf: GgufModel, folder: Path) -> None:
+    needed, free = sum(each.bytes for each in gguf.tensors.values()), shutil.disk_usage(folder).free
+    if needed > free:
+        cause = f"has {format_bytes(free)} free, and llama.cpp's file takes {format_bytes(needed)}"
+        raise Refusal(folder.parent, cause, "give --scratch a larger disk, or use fewer --layers")
+
+
+def _setup(settings: Settings, gguf: GgufModel, device: torch.device) -> dict[str, object]:
+    on_gpu, layers = device.type == "cuda", gguf.config.num_hidden_layers
+    load = Workload(
+        context=max(case.context for case in settings.cases),
+        on_cpu=not on_gpu,
+        repacked=on_gpu,
+        prefill_chunk=settings.prompt,
+        requests=max(settings.batches),
+    )
+    budget = budget_of(gguf, load, settings.tp, range(layers), 0)
+    return {
+        "card": torch.cuda.get_device_name(device) if on_gpu else "CPU",
+        "torch": torch.__version__,
+        "triton": triton.__version__,
+        **ceilings(device),
+        **{name: getattr(settings, name) for name in ("mix", "tp", "toy")},
+        "layers": layers,
+        "collectives": False,
+        "planned_bytes": budget.weights.bytes + budget.workspace,
+    }
+
+
+def _time_ours(
+    settings: Settings, gguf: GgufModel, device: torch.device, half: int, report: Report
+) -> None:
+    ops = load_ops("triton" if device.type == "cuda" else "torch")
+    longest = max(case.context for case in settings.cases)
+    loader = Loader(gguf, ops, device, torch.bfloat16, longest, settings.tp)
+    decoder = (loader if settings.llama_cpp else replace(loader, read=random_matrices)).decoder()
+    cases = [case for case in settings.cases if steps.fits(case, device)]
+    report.skipped = {str(c): "its cache does not fit" for c in settings.cases if c not in cases}
+    if device.type == "cuda":
+        steps.compile_for(decoder, cases, device)
+    for case in cases:
+        whole, *shorter = steps.time_case(decoder, case, device, *[half] * (half > 0))
+        share = whole.least_bytes / whole.microseconds / 1e3 / report.setup["copy_gb_per_s"]
+        result = Result(str(case), case.tokens, share_of_copy_bandwidth=share, **vars(whole))
+        for timing in shorter:
+            more_layers = len(decoder.layers) - half
+            result.layer_microseconds = (whole.microseconds - timing.microseconds) / more_layers
+        report.results.append(result)
+        report.save()
+        print(f"{case}: {whole.microseconds / 1e3:.3f} ms", flush=True)

@@ -1,0 +1,76 @@
+"""`bench model`, at toy size."""
+
+import json
+import sys
+from xml.etree import ElementTree
+
+import pytest
+import torch
+
+from glm_server.checkpoint.model import open_model
+from glm_server.kernels.ops import load_ops
+from glm_server.model.bench.blueprint import Blueprint
+from glm_server.model.bench.random_weights import fill_files
+from glm_server.model.bench.sparse_file import write_set
+from glm_server.model.loading import Loader
+from glm_server.model.scoring import next_token_logprobs
+from tests.support.servers import assert_refused, run_cli
+
+# Prints what llama-batched-bench does. A step takes 3 ms, and 1 ms for each layer's shard.
+_LLAMA_CPP = """
+import json, os, sys
+option = dict(zip(sys.argv[1::2], sys.argv[2::2]))
+layers = int(option["-m"][-10:-5]) - 2
+assert all(os.path.exists(option["-m"].replace("00001", f"{n + 3:05}", 1)) for n in range(layers))
+for batch in json.loads(f"[{option['-npl']}]"):
+    steps, seconds = int(option["-ntg"]), (3 + layers) / 1000
+    print(json.dumps({"pl": batch, "tg": steps, "t_tg": steps * seconds, "t_pp": 10 * seconds}))
+"""
+
+
+def test_it_reports_beside_llama_cpp(tmp_path):
+    program = tmp_path / "llama-batched-bench"
+    program.write_text(f"#!{sys.executable}{_LLAMA_CPP}")
+    program.chmod(0o755)
+    flags = "--toy", "--layers", 2, "--batch", 1, "--prompt", 64, "--llama-cpp", tmp_path
+    result = run_cli("bench", "model", *flags, "--out", tmp_path, CUDA_VISIBLE_DEVICES="")
+    assert result.returncode == 0, result.stderr
+    decode, prefill = json.loads((tmp_path / "model.json").read_text())["results"]
+    assert decode["speedup"] == pytest.approx(5000 / decode["microseconds"])
+    assert decode["llama_cpp_layer_microseconds"] == pytest.approx(1000)
+    assert prefill["llama_cpp_layer_microseconds"] == pytest.approx(10_000)
+    assert ElementTree.parse(tmp_path / "model.svg").findall("{*}rect")
+
+    # Rows times bytes a row, for one token: 8 of 16 experts, and 32 of 128 keys.
+    attention = 256 * 176 + 576 * 272 + 2048 * 272 + 8 * 512 * 204 + 8 * 256 * 544 + 256 * 1408
+    experts = 8 * 256 * (66 + 66 + 98) + 256 * (176 + 176 + 210)
+    floats = 4 * (3 * 256 + 512 + 16 * 256 + 16)
+    indexer = (4096 + 128) * 272 + 4 * (2 * 128 + 32 * 256) + 128 * 132
+    assert (
+        decode["least_bytes"]
+        == 2 * (attention + experts + floats + 32 * 1152) + indexer + 1024 * 144
+    )
+
+
+def test_the_random_file_is_a_working_model(tmp_path):
+    device = torch.device("cpu")
+    gguf = open_model(write_set(Blueprint(layers=2, dense_layers=1).as_toy(), tmp_path))
+    fill_files(gguf, device)
+    decoder = Loader(gguf, load_ops("torch"), device, torch.float32, 64).decoder()
+    (logprobs,) = next_token_logprobs(decoder, [list(range(9))])
+    assert len(set(logprobs)) == 8
+    assert all(-20 < logprob < 0 for logprob in logprobs)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ((), "no CUDA device"),
+        (("--tp", 3), "not a split"),
+        (("--mix", "Q9"), "not a known mix"),
+        (("--context", "2m"), "longer than"),
+        (("--llama-cpp", "/"), "holds no llama-batched-bench"),
+    ],
+)
+def test_refusals(flags, cause):
+    assert_refused(run_cli("bench", "model", *flags, CUDA_VISIBLE_DEVICES=""), cause)
