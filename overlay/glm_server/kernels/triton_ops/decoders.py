@@ -22,6 +22,9 @@ from glm_server.kernels.triton_ops.primitives import (
     widen,
 )
 
+GRID_GAIN = 2.0**32
+_GRID_GAIN = tl.constexpr(GRID_GAIN)
+
 
 @triton.constexpr_function
 def _half(dtype: tl.dtype) -> tl.dtype:
@@ -127,14 +130,35 @@ def _listed_levels(words: tl.tensor, BOOK: tl.constexpr, DTYPE: tl.constexpr) ->
 
 
 @inline
-def _grid_levels(
-    grid: tl.tensor, index: tl.tensor, signs: tl.tensor, SIZE: tl.constexpr, DTYPE: tl.constexpr
+def _signed_bytes(quads: tl.tensor, signs: tl.tensor) -> tl.tensor:
+    """Pairs that have each byte of `quads` for a low half, and only its sign in the high half."""
+    tops = weave(signs, signs)
+    tops = weave(tops << 4, tops)
+    tops = weave(tops << 2, tops)
+    tops = weave(tops << 1, tops) & 0x80808080
+    picks = tl.full(signs.shape, 0x6140, tl.uint32)
+    picks = weave(picks, picks + 0x1010)
+    picks = weave(picks, picks)
+    picks = weave(picks, picks)
+    return pick_bytes(weave(quads, quads), tops, weave(picks, picks + 0x0202))
+
+
+@inline
+def _grid_weights(
+    grid: tl.tensor, index: tl.tensor, signs: tl.tensor, scale: tl.tensor, DTYPE: tl.constexpr
 ) -> tl.tensor:
-    """Points of a codebook of SIZE, which is stored as bf16 and then again as fp16."""
-    words: tl.constexpr = 16 // index.shape[2]
-    if tl.float16 == DTYPE:
-        grid += SIZE * words
-    return flip_bits(look_up(grid, index, words), _fan(_rotate(signs, 17), 16, 1), 0x80008000)
+    """Points of a codebook, a byte a weight: random look-ups cost by the bytes that they fetch.
+
+    Under its sign a byte is already a bf16, worth that many times 2**-133. The scale takes back
+    all of that factor but GRID_GAIN, which could overflow it, and the matmul does the rest.
+    """
+    pairs = _signed_bytes(look_up(grid, index, 8 // index.shape[2]), signs)
+    if tl.bfloat16 == DTYPE:
+        return _scaled(pairs, scale * (2.0**133 / _GRID_GAIN), None, DTYPE)
+    else:
+        sizes = flip_bits(_constant(_whole(DTYPE)), pairs, 0x007F007F)
+        sizes = _add(sizes, _constant(_whole(DTYPE, 0, 1)), DTYPE)
+        return _scaled(flip_bits(sizes, pairs, 0x80008000), scale, None, DTYPE)
 
 
 @inline
@@ -332,35 +356,35 @@ def iq1_m(fields: tl.tuple, book: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 def iq2_xxs(fields: tl.tuple, book: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     index, rest, d = fields
     signs, spare = _even_signs(rest)
-    levels = _grid_levels(book, _cut(index, 4, 8), signs, 256, DTYPE)
-    return _scaled(levels, _odd_scale(d, _gather_nibble(spare), 0.125), None, DTYPE)
+    scale = _odd_scale(d, _gather_nibble(spare), 0.125)
+    return _grid_weights(book, _cut(index, 4, 8), signs, scale, DTYPE)
 
 
 @inline
 def iq2_xs(fields: tl.tuple, book: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     index, rest, scales, d = fields
     signs, spare = _even_signs(rest)
-    levels = _grid_levels(book, _cut(index, 4, 8) | (_cut(spare, 4, 4) << 8), signs, 512, DTYPE)
-    return _scaled(levels, _odd_scale(d, _cut(scales, 2, 4), 0.125), None, DTYPE)
+    scale = _odd_scale(d, _cut(scales, 2, 4), 0.125)
+    return _grid_weights(book, _cut(index, 4, 8) | (_cut(spare, 4, 4) << 8), signs, scale, DTYPE)
 
 
 @inline
 def iq2_s(fields: tl.tuple, book: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     index, signs, rest, d = fields
-    levels = _grid_levels(book, _cut(index, 4, 8) | (_cut(rest, 4, 2) << 8), signs, 1024, DTYPE)
-    return _scaled(levels, _odd_scale(d, _cut(rest >> 8, 2, 4), 0.125), None, DTYPE)
+    scale = _odd_scale(d, _cut(rest >> 8, 2, 4), 0.125)
+    return _grid_weights(book, _cut(index, 4, 8) | (_cut(rest, 4, 2) << 8), signs, scale, DTYPE)
 
 
 @inline
 def iq3_xxs(fields: tl.tuple, book: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     index, rest, d = fields
     signs, spare = _even_signs(rest)
-    levels = _grid_levels(book, _cut(index, 4, 8), signs, 256, DTYPE)
-    return _scaled(levels, _odd_scale(d, _gather_nibble(spare), 0.25), None, DTYPE)
+    scale = _odd_scale(d, _gather_nibble(spare), 0.25)
+    return _grid_weights(book, _cut(index, 4, 8), signs, scale, DTYPE)
 
 
 @inline
 def iq3_s(fields: tl.tuple, book: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     index, signs, rest, d = fields
-    levels = _grid_levels(book, _cut(index, 4, 8) | (_cut(rest, 8, 1) << 8), signs, 512, DTYPE)
-    return _scaled(levels, _odd_scale(d, (rest >> 8) & 15, 1.0), None, DTYPE)
+    scale = _odd_scale(d, (rest >> 8) & 15, 1.0)
+    return _grid_weights(book, _cut(index, 4, 8) | (_cut(rest, 8, 1) << 8), signs, scale, DTYPE)

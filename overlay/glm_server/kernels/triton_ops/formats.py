@@ -37,6 +37,11 @@ class Format:
         return 4 * sum(self.widths)
 
     @property
+    def gain(self) -> float:
+        """What a product with its bf16 weights is still to be multiplied by."""
+        return decoders.GRID_GAIN if self.name.startswith(("IQ2", "IQ3")) else 1.0
+
+    @property
     def cache_key(self) -> str:
         """Triton's disk cache asks for this, and cannot see the decoder's source otherwise."""
         return f"{self.decode.cache_key}{self.widths}{self.listed!r}"
@@ -78,7 +83,7 @@ def codebook(quant: QuantType, device: torch.device) -> torch.Tensor | None:
     if quant.name.startswith("IQ1"):
         shifts = torch.tensor([0, 16, 4, 20, 8, 24, 12, 28])
         return ((grid.long() + 1) << shifts).sum(1).int().to(device)
-    return torch.cat([grid.bfloat16().view(torch.int32), grid.half().view(torch.int32)]).to(device)
+    return grid.to(torch.uint8).view(torch.int32).to(device)
 
 
 @functools.cache

@@ -161,6 +161,11 @@ def multiply(
         else:
             weights = tl.join(weights, decode(up_strip, up_book, lane, step, UP, dtype))
         total = dot(_weights_operand(weights, TILE), inputs, total)
+    if dtype == tl.bfloat16:
+        gains = FORMAT.gain
+        if UP is not None:
+            gains = tl.where(tl.arange(0, rows)[None, :, None] < rows // 2, FORMAT.gain, UP.gain)
+        total *= gains
     return total
 
 
