@@ -5,11 +5,23 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+from glm_server.errors import Refusal
+
 ATTENTION_BACKEND = "sm120_sparse_mla"
 KERNELS_VARIABLE = "GLM_SERVER_KERNELS"
 INDEX_SHARING_VARIABLE = "GLM_SERVER_INDEX_SHARING"
+PREFETCH_VARIABLE = "GLM_SERVER_PREFETCH"
+PREFILL_OVERLAP_VARIABLE = "GLM_SERVER_PREFILL_OVERLAP"
+LAUNCH_OVERLAP_VARIABLE = "GLM_SERVER_LAUNCH_OVERLAP"
 OLDEST_CAPABILITY = (8, 0)
 RENDEZVOUS_SCHEME = "glm-server"
+
+
+def is_on(variable: str, *, default: bool) -> bool:
+    value = os.environ.get(variable, "").strip()
+    if value not in ("", "0", "1"):
+        raise Refusal(variable, f"is {value!r}", "set it to 1 or 0")
+    return value == "1" if value else default
 
 
 def cache_folder() -> Path:

@@ -14,6 +14,7 @@ from tests.support.agreement import (
     prompt,
 )
 from tests.support.servers import serving
+from tests.support.streams import assert_streams_during_a_prefill
 from tests.support.tiny import mixed_model
 
 EXACTLY = ("--dtype", "float32")
@@ -22,7 +23,8 @@ EXACTLY = ("--dtype", "float32")
 @pytest.fixture(scope="module")
 def two_ranks(tiny_file, tmp_path_factory):
     flags = ("--tp", 2, "--chunked-prefill-size", 64)
-    with serving(tmp_path_factory.mktemp("server"), tiny_file.parent, *EXACTLY, *flags) as server:
+    folder = tmp_path_factory.mktemp("server")
+    with serving(folder, tiny_file.parent, *EXACTLY, *flags, GLM_SERVER_PREFETCH="1") as server:
         yield server
 
 
@@ -49,6 +51,10 @@ def test_a_cached_prefix_keeps_its_index_keys(two_ranks, tiny):
     reply = two_ranks.generate(ids, 8)
     assert reply["meta_info"]["cached_tokens"] == 128
     assert is_exact(decode_errors(tiny, ids, reply))
+
+
+def test_a_stream_keeps_moving_during_a_prefill(two_ranks):
+    assert_streams_during_a_prefill(two_ranks, 64)
 
 
 def test_the_log_tells_of_progress_and_index_sharing(two_ranks):
@@ -124,6 +130,7 @@ def test_the_comparison_notices(fault, tp, spares_short_prompts, tiny, tiny_file
 @pytest.mark.slow
 def test_a_pipeline_hands_a_selection_to_the_next_stage(tiny, tiny_file, tmp_path):
     # A stage for each layer, so both layers that share a selection get it from another process.
-    with serving(tmp_path, tiny_file, *EXACTLY, "--pp", 4) as server:
+    with serving(tmp_path, tiny_file, *EXACTLY, "--pp", 4, "--chunked-prefill-size", 64) as server:
+        assert_streams_during_a_prefill(server, 64)
         assert all(map(is_exact, prefill_errors(server, tiny)))
         assert is_exact(decode_errors(tiny, prompt(60), server.generate(prompt(60), 8)))

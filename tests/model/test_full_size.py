@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from glm_server.checkpoint.model import open_model
 from glm_server.kernels.ops import load_ops
+from glm_server.model.collectives import Alone
 from glm_server.model.loading import Loader
 from glm_server.model.matrices import read_matrices
 from glm_server.model.paged_cache import PagedCache
@@ -35,7 +36,9 @@ def test_it_takes_every_tensor_and_the_planned_bytes(hollow, model, cards):
         return read_matrices(placements, *rest)
 
     tp = plan["tp"]
-    loader = Loader(model, load_ops("triton"), META, torch.bfloat16, 64, tp, tp - 1, read=read)
+    loader = Loader(
+        model, load_ops("triton"), META, torch.bfloat16, 64, Alone(tp, tp - 1), read=read
+    )
     for stage in plan["stages"]:
         first, last = stage["layers"]
         assert bytes_under(loader.decoder(range(first, last + 1))) == stage["weight_bytes"]
@@ -59,7 +62,7 @@ class TorchLaunches(TorchDispatchMode):
 def test_all_launches_of_a_layer_of_experts(model, tokens, layer, most):
     from glm_server.kernels.triton_ops.launch import Target, recording
 
-    loader = Loader(model, load_ops("triton"), META, torch.bfloat16, 8192, tp=8)
+    loader = Loader(model, load_ops("triton"), META, torch.bfloat16, 8192, Alone(8))
     decoder = loader.decoder(range(layer, layer + 1))
     each = torch.zeros(tokens, dtype=torch.int64, device=META)
     step = PagedCache(decoder, tokens, 8192, torch.bfloat16, META).step(each, each)

@@ -26,6 +26,7 @@ from glm_server.status import report_progress
 class _Step:
     requests: Tensor  # each token's row of the slot table
     max_length: int
+    is_prefill: bool
     selection: Tensor | None = None
     slots: Tensor | None = None  # of `selection`, for the layers that share it
 
@@ -93,16 +94,18 @@ class SparseMlaBackend(AttentionBackend):
 
     def _begin_step(self, batch: Any, max_length: int) -> None:
         mode, requests = batch.forward_mode, batch.req_pool_indices
+        is_prefill = False
         if mode.is_target_verify() or mode.is_draft_extend_v2():
             requests = requests.repeat_interleave(len(batch.positions) // len(requests))
         elif not mode.is_decode_or_idle():
-            tokens = len(batch.positions)
+            tokens, is_prefill = len(batch.positions), True
             requests = requests.repeat_interleave(batch.extend_seq_lens, output_size=tokens)
-        self._step = _Step(requests, max_length)
+        self._step = _Step(requests, max_length, is_prefill)
 
     def step_of(self, batch: Any, positions: Tensor) -> Step:
         table, step = self.req_to_token_pool.req_to_token, self._step
-        return Step(positions, batch.out_cache_loc, step.requests, table, step.max_length, self)
+        tokens = positions, batch.out_cache_loc, step.requests
+        return Step(*tokens, table, step.max_length, self, step.is_prefill)
 
     def latents(self, layer: int) -> Tensor:
         cache: Tensor = self.token_to_kv_pool.get_key_buffer(layer).squeeze(1)

@@ -16,6 +16,7 @@ from sglang.srt.runtime_context import get_parallel
 from glm_server.engine.adapter import ServedDecoder, ServedDraft
 from glm_server.engine.device_ops import ops
 from glm_server.engine.gguf_files import glm_model, with_overrides
+from glm_server.engine.ranks import TensorParallelRanks
 from glm_server.model.loading import Loader
 from glm_server.status import report_progress
 
@@ -36,9 +37,7 @@ def load_model(
         torch.empty(0, device=device_config.device).device,
         model_config.dtype,
         max(model_config.context_len, gguf.config.max_position_embeddings),
-        parallel.tp_size,
-        parallel.tp_rank,
-        parallel.tp_group,
+        TensorParallelRanks(parallel.tp_group),
         lambda total: _Progress(total, quiet=parallel.tp_rank > 0).advance,
     )
     if model_config.is_draft_model:

@@ -31,6 +31,7 @@ _SERVICE_FLAGS = (
     "--reasoning-parser=glm45",
     "--tool-call-parser=glm47",
     "--constrained-json-max-whitespace-cnt=32",  # or a model can pad its JSON without end
+    "--enable-mixed-chunk",  # running streams get a token with each chunk of another's prompt
     "--max-queued-requests=1024",
     "--uvicorn-access-log-exclude-prefixes",
     *("/health", "/metrics"),

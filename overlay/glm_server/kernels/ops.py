@@ -30,6 +30,9 @@ class Ops(Protocol):
     def dequantize(self, matrix: PackedMatrix, dtype: torch.dtype) -> Tensor:
         """[stack, rows, columns]."""
 
+    def prefetch(self, weights: Tensor) -> None:
+        """A hint that they will soon be read."""
+
     def embed(self, ids: Tensor, matrix: PackedMatrix, dtype: torch.dtype) -> Tensor:
         """The rows `ids`, as [T, columns]. An id outside the matrix gives zeros."""
 

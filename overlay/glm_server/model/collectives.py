@@ -2,18 +2,44 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor
 
+Wait = Callable[[], object]
+
 
 class Collectives(Protocol):
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def rank(self) -> int: ...
+
     def all_reduce(self, x: Tensor) -> Tensor:
         """The sum over the ranks, the same on each. It may overwrite `x`."""
 
+    def start_all_reduce(self, x: Tensor) -> Wait:
+        """Sums in place, beside other work. Call the result before reading `x`."""
 
+    def all_gather(self, x: Tensor) -> Tensor:
+        """Every rank's `x`, stacked."""
+
+
+@dataclass(frozen=True)
 class Alone:
-    """One rank with no others: the whole model, or one rank's share of it for a benchmark."""
+    """The only rank; or, for a benchmark, one of several that does without the others."""
+
+    size: int = 1
+    rank: int = 0
 
     def all_reduce(self, x: Tensor) -> Tensor:
         return x
+
+    def start_all_reduce(self, x: Tensor) -> Wait:
+        return lambda: None
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        return x.expand(self.size, *x.shape)

@@ -12,6 +12,7 @@ from glm_server.kernels.matrix import PackedMatrix
 from glm_server.kernels.ops import Ops
 from glm_server.model.collectives import Collectives
 from glm_server.model.layer import Layer
+from glm_server.model.prefill import is_worth_halving, run_in_halves
 from glm_server.model.step import Step, Stream
 
 
@@ -44,12 +45,17 @@ class Decoder:
     layers: Sequence[Layer]
     norm: Tensor | None
     head: Vocabulary | None
+    overlaps_prefill: bool
 
     def begin(self, ids: Tensor) -> Stream:
         assert self.embedding
         return Stream(self.embedding.embed(ids))
 
     def __call__(self, stream: Stream, step: Step) -> Stream:
+        ranks, topk = self.layers[0].ranks, self.layers[0].config.index_topk
+        if self.overlaps_prefill and is_worth_halving(step, ranks, topk):
+            parts = [half for layer in self.layers for half in (layer.attend, layer.mix)]
+            return run_in_halves(parts, stream, step, ranks)
         for layer in self.layers:
             stream = layer(stream, step)
         return stream

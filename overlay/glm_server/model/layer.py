@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from torch import Tensor
@@ -10,6 +11,7 @@ from glm_server.checkpoint.config import ModelConfig
 from glm_server.kernels.ops import Ops
 from glm_server.kernels.routing_rule import RoutingRule
 from glm_server.model.collectives import Collectives
+from glm_server.model.prefill import select_in_shares
 from glm_server.model.step import Step, Stream
 from glm_server.model.weights import AttentionWeights, FeedForwardWeights, IndexerWeights
 
@@ -24,11 +26,19 @@ class Layer:
     attention: AttentionWeights
     indexer: IndexerWeights | None  # without one, the layer uses the last selection that was made
     feed_forward: FeedForwardWeights
+    # Weights to bring into L2 during each of the two all-reduces.
+    prefetched: tuple[Sequence[Tensor], Sequence[Tensor]] = (), ()
 
     def __call__(self, stream: Stream, step: Step) -> Stream:
-        return self._feed_forward(self._attend(stream, step))
+        for half, upcoming in zip((self.attend, self.mix), self.prefetched, strict=True):
+            stream = half(stream, step)
+            for weights in () if step.is_prefill else upcoming:
+                self.ops.prefetch(weights)
+            stream = replace(stream, hidden=self.ranks.all_reduce(stream.hidden))
+        return stream
 
-    def _attend(self, stream: Stream, step: Step) -> Stream:
+    def attend(self, stream: Stream, step: Step) -> Stream:
+        """The result's `hidden` is this rank's part of a sum, as is that of `mix`."""
         ops, config, own, indexer = self.ops, self.config, self.attention, self.indexer
         eps, cache = config.rms_norm_eps, step.cache.latents(self.cache_layer)
         rope = self.cos_sin, step.positions
@@ -55,7 +65,7 @@ class Layer:
         q_latent, scale = ops.per_head(q_nope, own.k_b), heads.shape[2] ** -0.5
         values = ops.attend(q_latent, q_rope, *rope, cache, slots, scale, own.v_b)
         output = ops.linear(values.flatten(1), (own.output,))
-        return Stream(self.ranks.all_reduce(output), residual, selection, slots)
+        return Stream(output, residual, selection, slots)
 
     def _select(
         self, own: IndexerWeights, x: Tensor, queries: Tensor, head_weights: Tensor, step: Step
@@ -66,12 +76,16 @@ class Layer:
         keys = ops.linear(x, (own.k,))
         ops.store_index_keys(cache, step.slots, keys, own.k_norm, own.k_bias, *rope)
         queries = queries.unflatten(1, (config.index_n_heads, config.index_head_dim))
-        table, requests, topk = step.slot_table, step.requests, config.index_topk
-        return ops.select_keys(
-            queries, head_weights, *rope, cache, table, requests, step.max_length, topk
-        )
 
-    def _feed_forward(self, stream: Stream) -> Stream:
+        def select(some: Tensor | slice) -> Tensor:
+            asked = queries[some], head_weights[some], self.cos_sin, step.positions[some]
+            requests, topk = step.requests[some], config.index_topk
+            return ops.select_keys(*asked, cache, step.slot_table, requests, step.max_length, topk)
+
+        return select_in_shares(select, step, self.ranks, config.index_topk)
+
+    def mix(self, stream: Stream, step: Step) -> Stream:
+        """The feed-forward half: a mixture of experts, or in the first layers one dense MLP."""
         ops, config, own = self.ops, self.config, self.feed_forward
         eps = config.rms_norm_eps
         x, residual, logits = ops.add_norm(
@@ -84,7 +98,7 @@ class Layer:
         else:
             assert own.shared
             output = ops.gated_mlp(x, *own.shared)
-        return replace(stream, hidden=self.ranks.all_reduce(output), residual=residual)
+        return replace(stream, hidden=output, residual=residual)
 
 
 def routing_rule(config: ModelConfig) -> RoutingRule:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from glm_server.model.layer import Layer
 from glm_server.model.matrices import read_matrices
 from glm_server.model.weights import AttentionWeights, FeedForwardWeights, IndexerWeights, under
 from glm_server.planning.placement import Placement, Storage, float_type, place, place_draft
+from glm_server.settings import PREFETCH_VARIABLE, PREFILL_OVERLAP_VARIABLE, is_on
 
 Advance = Callable[[int], None]
 
@@ -32,8 +33,6 @@ class Loader:
     device: torch.device
     dtype: torch.dtype
     context: int
-    tp: int = 1
-    rank: int = 0
     ranks: Collectives = field(default_factory=Alone)
     # Given the bytes to read, it returns what to call with each count of bytes read.
     progress: Callable[[int], Advance] = lambda total: lambda count: None
@@ -42,22 +41,25 @@ class Loader:
     def decoder(self, layers: range | None = None) -> Decoder:
         config = self.gguf.config
         layers = range(config.num_hidden_layers) if layers is None else layers
-        weights = self._read(place(self.gguf, self.tp, self.rank, layers))
+        weights = self._read(place(self.gguf, self.ranks.size, self.ranks.rank, layers))
         embedding, head = (self._vocabulary(weights.get(name)) for name in ("embedding", "head"))
         if "norm" in weights:
             head = head or embedding  # when they are tied
         own = [self._layer(under(weights, str(index)), index) for index in layers]
-        return Decoder(self.ops, config.rms_norm_eps, embedding, own, weights.get("norm"), head)
+        if is_on(PREFETCH_VARIABLE, default=False):
+            own = [_prefetching(*pair) for pair in zip(own, [*own[1:], None], strict=True)]
+        ends, overlaps = (weights.get("norm"), head), is_on(PREFILL_OVERLAP_VARIABLE, default=True)
+        return Decoder(self.ops, config.rms_norm_eps, embedding, own, *ends, overlaps)
 
     def next_n(self) -> NextN:
         """Its cache is its own, and so has one layer."""
-        weights = self._read(place_draft(self.gguf, self.tp, self.rank))
+        weights = self._read(place_draft(self.gguf, self.ranks.size, self.ranks.rank))
         return NextN(self._layer(under(weights, "layer"), 0), **under(weights, "own"))
 
     def _vocabulary(self, matrix: PackedMatrix | None) -> Vocabulary | None:
         if matrix is None:
             return None
-        return Vocabulary(self.ops, self.ranks, matrix, self.rank * matrix.rows, self.dtype)
+        return Vocabulary(self.ops, self.ranks, matrix, self.ranks.rank * matrix.rows, self.dtype)
 
     def _layer(self, weights: Mapping[str, Any], cache_layer: int) -> Layer:
         config, indexer = self.gguf.config, under(weights, "indexer")
@@ -90,6 +92,13 @@ class Loader:
         matrix = self.ops.allocate(float_type(turned.itemsize), stack, rows, columns, self.device)
         self.ops.fill(matrix, 0, 0, turned.view(torch.uint8))
         return matrix
+
+
+def _prefetching(layer: Layer, following: Layer | None) -> Layer:
+    """After each all-reduce, the first large matrix that every token reads."""
+    router = layer.feed_forward.router
+    after = [following.attention.q_a.data] if following else []
+    return replace(layer, prefetched=([] if router is None else [router], after))
 
 
 @functools.cache

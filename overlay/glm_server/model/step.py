@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 
@@ -24,6 +26,11 @@ class Step:
     slot_table: Tensor  # [requests, positions]
     max_length: int  # an upper bound on positions + 1
     cache: Cache
+    is_prefill: bool = False  # and so in no CUDA graph
+
+    def of(self, tokens: slice) -> Step:
+        own = {name: getattr(self, name)[tokens] for name in ("positions", "slots", "requests")}
+        return replace(self, **own)
 
 
 @dataclass(frozen=True)
@@ -34,3 +41,11 @@ class Stream:
     residual: Tensor | None = None
     selection: Tensor | None = None  # the positions that each token attends to
     selected_slots: Tensor | None = None  # where those lie in this stage's cache
+
+    def of(self, tokens: slice) -> Stream:
+        return Stream(**{name: it[tokens] for name, it in vars(self).items() if it is not None})
+
+    @staticmethod
+    def joined(parts: Sequence[Stream]) -> Stream:
+        names = [name for name, it in vars(parts[0]).items() if it is not None]
+        return Stream(**{name: torch.cat([getattr(it, name) for it in parts]) for name in names})

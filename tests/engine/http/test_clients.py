@@ -159,22 +159,27 @@ def test_the_name_is_stable_and_the_files_sampling_is_the_default(client, demo):
     assert "{'temperature': 0.6, 'top_p': 0.8}" in demo.log
 
 
-@pytest.mark.slow
-def test_bench_serve_drives_sglangs_benchmark(demo, tmp_path):
-    sizes = ("--requests", 3, "--input-tokens", 70, "--output-tokens", 5)
-    result = run_cli(
-        "bench",
-        "serve",
-        demo.url,
-        DEMO_MODEL,
-        *sizes,
-        "--output-file",
-        tmp_path / "out",
-        GLM_SERVER_API_KEY=demo.key,
-    )
+def bench_serve(demo, out, *arguments):
+    sizes = ("--requests", 3, "--input-tokens", 70, "--output-tokens", 5, "--concurrency", 2)
+    command = "bench", "serve", demo.url, *arguments, "--output-file", out, *sizes
+    result = run_cli(*command, GLM_SERVER_API_KEY=demo.key)
     assert result.returncode == 0, result.stdout + result.stderr
-    figures = json.loads((tmp_path / "out").read_text())
-    assert (figures["completed"], figures["total_output_tokens"]) == (3, 15)
+    figures = json.loads(out.read_text().splitlines()[-1])
+    assert figures["total_input_tokens"] == figures["cache_report"]["total_prompt_tokens"]
+    cached = figures["cache_report"]["total_cached_tokens"]
+    return figures["total_input_tokens"], cached, figures["total_output_tokens"]
+
+
+@pytest.mark.slow
+def test_bench_serve_never_hits_the_cache_by_accident(demo, tmp_path):
+    for arguments in [DEMO_MODEL], [DEMO_MODEL], []:
+        assert bench_serve(demo, tmp_path / "out", *arguments) == (3 * 70, 0, 3 * 5)
+
+
+@pytest.mark.slow
+def test_bench_serve_hits_the_cache_in_later_turns(demo, tmp_path):
+    figures = bench_serve(demo, tmp_path / "out", "--turns", 3, "--turn-tokens", 64)
+    assert figures == (3 * (70 + 134 + 198), 3 * (64 + 128), 9 * 5)
 
 
 def test_check_passes_what_the_demo_knows_and_fails_retrieval(demo):

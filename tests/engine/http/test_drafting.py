@@ -21,8 +21,19 @@ from tests.engine.http.test_clients import (  # noqa: F401  (they run here again
 from tests.engine.http.test_requests import test_a_grammar_that_allows_nothing_or_nests_without_end  # noqa: F401
 from tests.support.agreement import EXACT, assert_holds_what_was_planned
 from tests.support.servers import serving
+from tests.support.streams import assert_streams_during_a_prefill
 
-FLAGS = ("--mtp", "--dtype", "float32", "--tp", 2, "--max-running-requests", 8)
+FLAGS = (
+    "--mtp",
+    "--dtype",
+    "float32",
+    "--tp",
+    2,
+    "--max-running-requests",
+    8,
+    "--chunked-prefill-size",
+    128,
+)
 
 
 @pytest.fixture(scope="module")
@@ -94,6 +105,10 @@ def test_a_grammar_holds_past_accepted_drafts(demo, start, temperature):
     sampling = {"regex": (pattern := f"{start}[0-9]{{3}}"), "temperature": temperature}
     body = {"input_ids": chat_ids(demo, GREETING), "sampling_params": sampling}
     assert re.fullmatch(pattern, demo.request("/generate", body)["text"])
+
+
+def test_a_stream_keeps_moving_during_a_prefill(demo):
+    assert_streams_during_a_prefill(demo, 128)
 
 
 def test_the_plan_counts_the_draft(demo):

@@ -116,6 +116,7 @@ def _norms() -> None:
         for residual in None, x:
             for probe in None, _floats(INDEX_HEADS, HIDDEN), _floats(EXPERTS, HIDDEN):
                 ops.add_norm(x, residual, _floats(HIDDEN), 1e-5, probe)
+    ops.prefetch(_floats(EXPERTS, HIDDEN))
     ops.route(_floats(1, EXPERTS), _floats(EXPERTS), RoutingRule(CHOICES))
 
 

@@ -21,6 +21,7 @@ from glm_server.kernels.reference.weights import (
     gated_mlp,
     linear,
     per_head,
+    prefetch,
 )
 
 __all__ = [
@@ -35,6 +36,7 @@ __all__ = [
     "linear",
     "locate",
     "per_head",
+    "prefetch",
     "route",
     "select_keys",
     "sparse_attention",

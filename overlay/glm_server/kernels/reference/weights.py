@@ -58,6 +58,10 @@ def dequantize(matrix: PackedMatrix, dtype: torch.dtype) -> Tensor:
     return _decode(matrix.quant, matrix.data).to(dtype, copy=True)
 
 
+def prefetch(weights: Tensor) -> None:
+    """torch has no such hint."""
+
+
 def embed(ids: Tensor, matrix: PackedMatrix, dtype: torch.dtype) -> Tensor:
     known = (ids >= 0) & (ids < matrix.rows)
     return _decode(matrix.quant, matrix.data[0, ids * known]).where(known[:, None], 0).to(dtype)

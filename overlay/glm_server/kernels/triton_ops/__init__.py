@@ -6,6 +6,7 @@ from glm_server.kernels.triton_ops.indexer import locate, select_keys
 from glm_server.kernels.triton_ops.matmul import gated_mlp, linear, per_head
 from glm_server.kernels.triton_ops.mixture import experts
 from glm_server.kernels.triton_ops.norms import add_norm
+from glm_server.kernels.triton_ops.prefetching import prefetch
 from glm_server.kernels.triton_ops.repack import allocate, fill
 from glm_server.kernels.triton_ops.router import route
 from glm_server.kernels.triton_ops.unpack import dequantize, embed
@@ -22,6 +23,7 @@ __all__ = [
     "linear",
     "locate",
     "per_head",
+    "prefetch",
     "route",
     "select_keys",
     "sparse_attention",

@@ -30,6 +30,10 @@ class Target:
         return self.capability >= 89
 
     @property
+    def prefetches(self) -> bool:
+        return self.capability >= 90
+
+    @property
     def overlaps_launches(self) -> int:
         return KNOBS["overlap"] if self.capability >= 90 else 0
 

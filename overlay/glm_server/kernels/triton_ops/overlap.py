@@ -21,12 +21,11 @@ def await_inputs(OVERLAP: tl.constexpr) -> None:
 
 
 @inline
-def prefetch(start: tl.tensor, words: tl.tensor, OVERLAP: tl.constexpr) -> None:
-    """Asks for `words` of weights, a multiple of four, to be brought into L2."""
-    if OVERLAP:
-        code: tl.constexpr = (
-            "{ .reg .pred first; mov.u32 $0, %tid.x; setp.eq.u32 first, $0, 0;"
-            "@first cp.async.bulk.prefetch.L2.global [$1], $2; }"
-        )
-        operands = [start.to(tl.int64), tl.cast(words * 4, tl.int32)]
-        tl.inline_asm_elementwise(code, "=&r,l,r", operands, tl.int32, False, 1)
+def request_words(start: tl.tensor, words: tl.tensor) -> None:
+    """Asks for `words` of weights, a multiple of four, to be brought into L2. From SM90."""
+    code: tl.constexpr = (
+        "{ .reg .pred first; mov.u32 $0, %tid.x; setp.eq.u32 first, $0, 0;"
+        "@first cp.async.bulk.prefetch.L2.global [$1], $2; }"
+    )
+    operands = [start.to(tl.int64), tl.cast(words * 4, tl.int32)]
+    tl.inline_asm_elementwise(code, "=&r,l,r", operands, tl.int32, False, 1)

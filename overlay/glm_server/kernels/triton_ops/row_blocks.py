@@ -2,7 +2,7 @@
 
 import triton.language as tl
 
-from glm_server.kernels.triton_ops.overlap import prefetch
+from glm_server.kernels.triton_ops.overlap import request_words
 from glm_server.kernels.triton_ops.primitives import inline, narrow
 from glm_server.kernels.triton_ops.skeleton import add_warps, multiply, thread_ids
 
@@ -34,11 +34,11 @@ def prefetch_block(
     OVERLAP: tl.constexpr,
 ) -> None:
     """The first TILE.ahead KiB of each of the block's strips."""
-    if TILE.ahead > 0:
+    if OVERLAP and TILE.ahead > 0:
         words: tl.constexpr = min((COLUMNS + 255) // 256 * FORMAT.tile_words, TILE.ahead * 256)
         for i in tl.static_range(TILE.rows // 16):
             strip = strip_at(data, matrix, block * (TILE.rows // 16) + i, FORMAT, ROWS, COLUMNS)
-            prefetch(strip, words, OVERLAP)
+            request_words(strip, words)
 
 
 @inline

@@ -23,6 +23,7 @@ from glm_server.model.bench.random_weights import fill_files, random_matrices
 from glm_server.model.bench.report import Report, Result
 from glm_server.model.bench.settings import Settings
 from glm_server.model.bench.sparse_file import write_set
+from glm_server.model.collectives import Alone
 from glm_server.model.loading import Loader
 from glm_server.planning.budget import Workload, budget_of
 from glm_server.planning.sizes import GIB, format_bytes
@@ -134,7 +135,7 @@ def _time_ours(
 ) -> None:
     ops = load_ops("triton" if device.type == "cuda" else "torch")
     longest = max(case.context for case in settings.cases)
-    loader = Loader(gguf, ops, device, torch.bfloat16, longest, settings.tp)
+    loader = Loader(gguf, ops, device, torch.bfloat16, longest, Alone(settings.tp))
     decoder = (loader if settings.llama_cpp else replace(loader, read=random_matrices)).decoder()
     cases = [case for case in settings.cases if steps.fits(case, device)]
     report.skipped = {str(c): "its cache does not fit" for c in settings.cases if c not in cases}

@@ -53,7 +53,9 @@ def _work(decoder: Decoder, case: Case, cache: PagedCache) -> _Work:
     each = torch.arange(case.tokens, device=device)
     if case.batch:
         return _Work(ids, cache.step(each, torch.full_like(each, case.context - 1)), slice(None))
-    return _Work(ids, cache.step(torch.zeros_like(each), each), slice(-1, None))
+    return _Work(
+        ids, replace(cache.step(torch.zeros_like(each), each), is_prefill=True), slice(-1, None)
+    )
 
 
 def _launches(decoder: Decoder, work: _Work) -> list[Launch]:

@@ -17,14 +17,15 @@ from glm_server.model.step import Step
 
 class _CountingExperts:
     def __init__(self, ops: Ops) -> None:
-        self._ops, self.used = ops, 0
+        self._ops = ops
+        self.used: set[int] = set()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._ops, name)
 
     def route(self, *arguments: Any) -> tuple[Tensor, Tensor]:
         ids, weights = self._ops.route(*arguments)
-        self.used = len(ids.unique())
+        self.used.update(ids.unique().tolist())
         return ids, weights
 
 
@@ -34,7 +35,6 @@ def least_bytes(decoder: Decoder, step: Step, run: Callable[[Decoder], object]) 
     pairs = list(zip(decoder.layers, counters, strict=True))
     run(replace(decoder, layers=[replace(layer, ops=cast(Ops, ops)) for layer, ops in pairs]))
     lengths = dict(zip(step.requests.tolist(), (step.positions + 1).tolist(), strict=True))
-    decoding = len(lengths) == len(step.positions)
     assert decoder.head
     total = sum(_sizes(decoder.head.matrix))
     for layer, counter in pairs:
@@ -43,8 +43,8 @@ def least_bytes(decoder: Decoder, step: Step, run: Callable[[Decoder], object]) 
             _sizes(tuple(value for part in parts if part for value in vars(part).values()))
         )
         if experts := layer.feed_forward.experts:
-            total += sum(_sizes(experts)) * counter.used // experts[0].stack
-        rows = (min(n, layer.config.index_topk) if decoding else n for n in lengths.values())
+            total += sum(_sizes(experts)) * len(counter.used) // experts[0].stack
+        rows = (n if step.is_prefill else min(n, layer.config.index_topk) for n in lengths.values())
         total += sum(rows) * step.cache.latents(layer.cache_layer)[0].nbytes
         total += sum(lengths.values()) * INDEX_PAGE_BYTES // PAGE if layer.indexer else 0
     return total

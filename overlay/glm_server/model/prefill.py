@@ -1,0 +1,52 @@
+"""What a long prompt does differently when several ranks share a layer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from glm_server.model.collectives import Collectives, Wait
+from glm_server.model.step import Step, Stream
+
+HalfLayer = Callable[[Stream, Step], Stream]
+# In units of top-k. A shorter context takes less time to score than its selection takes to send.
+_LEAST_SHARED_CONTEXT = 8
+# In the same units. Smaller halves would leave each expert too few tokens.
+_LEAST_HALVED_TOKENS = 2
+
+
+def select_in_shares(
+    select: Callable[[Tensor | slice], Tensor], step: Step, ranks: Collectives, topk: int
+) -> Tensor:
+    """`select` chooses keys for some tokens. Later tokens cost more, so the ranks take turns."""
+    tokens, is_long = len(step.positions), step.max_length >= _LEAST_SHARED_CONTEXT * topk
+    if ranks.size == 1 or not (step.is_prefill and is_long and tokens >= ranks.size):
+        return select(slice(None))
+    turns = torch.arange(0, tokens, ranks.size, device=step.positions.device)
+    gathered = ranks.all_gather(select((turns + ranks.rank).clamp(max=tokens - 1)))
+    return gathered.transpose(0, 1).flatten(0, 1)[:tokens]
+
+
+def is_worth_halving(step: Step, ranks: Collectives, topk: int) -> bool:
+    return ranks.size > 1 and step.is_prefill and len(step.positions) >= _LEAST_HALVED_TOKENS * topk
+
+
+def run_in_halves(
+    parts: Sequence[HalfLayer], stream: Stream, step: Step, ranks: Collectives
+) -> Stream:
+    """One half of the tokens is summed over the ranks while the other is worked on."""
+    middle = len(step.positions) // 2
+    halves = slice(middle), slice(middle, None)
+    streams, steps = [stream.of(half) for half in halves], [step.of(half) for half in halves]
+    waits: list[Wait] = [lambda: None] * 2
+    for part in parts:
+        for i in 0, 1:  # in order, since the second half attends to the first
+            waits[i]()
+            streams[i] = part(streams[i], steps[i])
+            waits[i] = ranks.start_all_reduce(streams[i].hidden)
+    for wait in waits:
+        wait()
+    return Stream.joined([replace(each, selected_slots=None) for each in streams])
