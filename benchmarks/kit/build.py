@@ -44,7 +44,7 @@ def build(folder: Path, capability: int | None) -> None:
     for name in "run.py", "stages.py":
         shutil.copy(Path(__file__).with_name(name), folder)
     _add_model(folder)
-    peers.add_llama_cpp(folder / "llama.cpp", capability)
+    peers.add_llama_cpp(folder / "llama.cpp.tar.xz", capability)
     if capability:
         peers.add_gguf_kernels(folder / "gguf_kernels.so", capability)
         shutil.copy(_package("sglang") / SPARSE_MLA, folder / "sparse_mla.py")
@@ -61,7 +61,7 @@ def main() -> None:
     if not shutil.which("cmake") or not shutil.which("c++"):
         raise Refusal("llama.cpp", "needs cmake and a C++ compiler", "apt install cmake g++")
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
+        folder = Path(name, "kit")
         build(folder, None if options.arch == "cpu" else ARCHITECTURES[options.arch].capability)
         size = sum(path.lstat().st_size for path in folder.rglob("*"))
         for entry in folder.iterdir():  # results that were written beside them stay

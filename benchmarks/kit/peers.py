@@ -77,7 +77,7 @@ def add_gguf_kernels(library: Path, capability: int) -> None:
     shutil.copy(built, library)
 
 
-def add_llama_cpp(folder: Path, capability: int | None) -> None:
+def add_llama_cpp(archive: Path, capability: int | None) -> None:
     """With no `capability`, it gets only its CPU backend."""
     release = _unpacked("llama_cpp_python-0.3.38.tar.gz")
     options, targets, variables = dict(_LLAMA_OPTIONS), [_PROGRAM, "ggml-cpu"], dict(os.environ)
@@ -96,4 +96,7 @@ def add_llama_cpp(folder: Path, capability: int | None) -> None:
         ["--build", build, f"-j{len(os.sched_getaffinity(0))}", "--target", *targets],
     ):
         subprocess.run(["cmake", *map(str, arguments)], env=variables, check=True)
-    shutil.copytree(build / "bin", folder, symlinks=True)
+    packed = build / "programs.tar.xz"
+    if not packed.exists():
+        Path(shutil.make_archive(str(build / "partial"), "xztar", build / "bin")).rename(packed)
+    shutil.copy(packed, archive)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import json
 import os
+import shutil
 import statistics
 import sys
+import tempfile
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -98,7 +100,11 @@ def bench_model(settings: Settings, out: Path) -> bool:
     # llama.cpp uses the CUDA libraries that came with torch, unless the machine has its own.
     libraries = Path(torch.__file__).parents[1] / "nvidia/cu13/lib"
     os.environ["LD_LIBRARY_PATH"] = f"{os.environ.get('LD_LIBRARY_PATH', _KIT)}:{libraries}"
-    return bool(run_benchmark(replace(settings, out=out)).results)
+    with tempfile.TemporaryDirectory() as programs:
+        if settings.tp == 1:
+            shutil.unpack_archive(_KIT / "llama.cpp.tar.xz", programs, filter="data")
+            settings = replace(settings, llama_cpp=Path(programs))
+        return bool(run_benchmark(replace(settings, out=out)).results)
 
 
 def bench_kernels(out: Path) -> bool:
@@ -113,7 +119,7 @@ def selfcheck(out: Path) -> bool:
     return main() == 0
 
 
-_BESIDE_LLAMA = Settings(tp=1, layers=8, contexts=(8192,), llama_cpp=_KIT / "llama.cpp")
+_BESIDE_LLAMA = Settings(tp=1, layers=8, contexts=(8192,))
 _STAGES: dict[str, Callable[[Path], bool]] = {
     "logprobs": logprobs,
     "replay": replay,
