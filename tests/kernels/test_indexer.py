@@ -112,6 +112,13 @@ SCORES = {
 }
 
 
+@pytest.fixture(params=[0, 8], ids=["tournament", "radix"])
+def either_top_k(request, triton_ops, monkeypatch):
+    from glm_server.kernels.triton_ops import top_k
+
+    monkeypatch.setattr(top_k, "_MOST_SPREAD_ROWS", request.param)
+
+
 def check_top_k(device, make, lengths, topk):
     from glm_server.kernels.triton_ops.top_k import top_k
 
@@ -128,15 +135,15 @@ def check_top_k(device, make, lengths, topk):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, about guesses between infinities
 @pytest.mark.parametrize("kind", SCORES)
-def test_top_k_is_exact(triton_ops, device, kind):
+def test_top_k_is_exact(either_top_k, device, kind):
     check_top_k(device, SCORES[kind], [1, 24, 25, 512, 513, 1100], 24)
 
 
-def test_top_k_at_full_size_over_three_rounds(triton_ops, device):
+def test_top_k_at_full_size(either_top_k, device):
     check_top_k(device, lambda count: torch.randn(count).bfloat16().float(), [140_000, 2049], 2048)
 
 
-def test_nan_scores_still_give_distinct_positions(triton_ops, device):
+def test_nan_scores_still_give_distinct_positions(either_top_k, device):
     from glm_server.kernels.triton_ops.top_k import top_k
 
     scores = torch.full((1, 608), torch.nan, device=device)

@@ -171,7 +171,7 @@ def _attention_cases(cache_dtype: torch.dtype, topk: int, device: torch.device) 
 
 
 def _indexer_cases(topk: int, device: torch.device) -> Iterator[Case]:
-    length = 72 * topk  # three rounds of top-k
+    length = 72 * topk  # three rounds of the tournament
     cos_sin, table = samples.rope_table(length, device), samples.scattered_pages(3, length, device)
     cache = samples.random_index_cache(3 * length // PAGE + 1, device)
 

@@ -76,7 +76,7 @@ def _in_splits(
     """Attention over each share of the keys, [T, H, splits, 512], and the log of its weight."""
     (tokens, heads, _), topk = q_latent.shape, slots.shape[1]
     target, q_latent, q_rope = target_of(cache.device), rows_of(q_latent), rows_of(q_rope)
-    tile = tile_for(target, cache.dtype == torch.uint8, heads)
+    tile = tile_for(target, cache.dtype == torch.uint8, min(heads, 8) if fused else heads)
     programs = tokens * triton.cdiv(heads, tile.heads)
     keys = min(tile.keys, max(16, triton.next_power_of_2(topk)))
     wanted = tile.programs_per_multiprocessor * target.multiprocessors // max(programs, 1)

@@ -52,6 +52,12 @@ def narrow(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @inline
+def flip(bits: tl.tensor) -> tl.tensor:
+    """Between a float's bits and an int32 in the same order; it is its own inverse."""
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+
+@inline
 def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
     if INTERPRETED:
         left, right = widen(left), widen(right)

@@ -10,8 +10,7 @@ from torch import Tensor
 from glm_server.kernels.routing_rule import RoutingRule
 from glm_server.kernels.triton_ops.launch import launch, target_of
 from glm_server.kernels.triton_ops.overlap import await_inputs
-from glm_server.kernels.triton_ops.primitives import inline, power_of_2
-from glm_server.kernels.triton_ops.top_k import flip
+from glm_server.kernels.triton_ops.primitives import flip, inline, power_of_2
 
 # Ranks below any real one, NaN included, so that an id is always an expert's.
 _DROPPED, _TAKEN = tl.constexpr(-0x7FFFFFFF), tl.constexpr(-0x80000000)

@@ -14,9 +14,11 @@ from torch import Tensor
 from glm_server.checkpoint.quant_types import round_up
 from glm_server.kernels.triton_ops.launch import launch, target_of
 from glm_server.kernels.triton_ops.overlap import await_inputs
-from glm_server.kernels.triton_ops.primitives import inline
+from glm_server.kernels.triton_ops.primitives import flip, inline
+from glm_server.kernels.triton_ops.radix_top_k import radix_top_k
 
 _MOST_KEPT = 2048  # a segment of eight times as many fills a program's registers
+_MOST_SPREAD_ROWS = 8  # more rows fill the card with their segments
 
 
 def top_k(scores: Tensor, positions: Tensor, selection: Tensor) -> None:
@@ -25,6 +27,9 @@ def top_k(scores: Tensor, positions: Tensor, selection: Tensor) -> None:
     if topk > _MOST_KEPT:
         raise ValueError(f"top-k is {topk}; the kernel keeps at most {_MOST_KEPT}")
     segment = max(512, 8 * triton.next_power_of_2(topk))
+    if rows <= _MOST_SPREAD_ROWS and scores.shape[1] > segment:
+        radix_top_k(scores, positions, selection)
+        return
     room = triton.cdiv(2 * target_of(scores.device).multiprocessors, rows)
     origins, warps = None, max(1, segment // 1024)
     for played in range(32):
@@ -133,12 +138,6 @@ def _choose(
     target = target.permute(0, 2, 1).reshape(SIZE)
     place = place // (4 * THREADS) * (4 * THREADS) + place % THREADS * 4 + place // THREADS % 4
     tl.store(out + target, place, target >= 0)
-
-
-@inline
-def flip(bits: tl.tensor) -> tl.tensor:
-    """Between a float's bits and an int32 in the same order; it is its own inverse."""
-    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
 
 
 @inline
