@@ -18,11 +18,12 @@ from tests.support.streams import assert_streams_during_a_prefill
 from tests.support.tiny import mixed_model
 
 EXACTLY = ("--dtype", "float32")
+SMALL_CHUNKS = ("--chunked-prefill-size", 128, "--max-running-requests", 8)
 
 
 @pytest.fixture(scope="module")
 def two_ranks(tiny_file, tmp_path_factory):
-    flags = ("--tp", 2, "--chunked-prefill-size", 64)
+    flags = ("--tp", 2, *SMALL_CHUNKS)
     folder = tmp_path_factory.mktemp("server")
     with serving(folder, tiny_file.parent, *EXACTLY, *flags, GLM_SERVER_PREFETCH="1") as server:
         yield server
@@ -54,7 +55,7 @@ def test_a_cached_prefix_keeps_its_index_keys(two_ranks, tiny):
 
 
 def test_a_stream_keeps_moving_during_a_prefill(two_ranks):
-    assert_streams_during_a_prefill(two_ranks, 64)
+    assert_streams_during_a_prefill(two_ranks, 128)
 
 
 def test_the_log_tells_of_progress_and_index_sharing(two_ranks):
@@ -94,6 +95,7 @@ def test_plain_sglang_serves_tied_embeddings_from_any_shard(tmp_path):
     with serving(
         tmp_path,
         *("--model-path", max(tmp_path.glob("*.gguf")), "--max-total-tokens", 4096, *EXACTLY),
+        "--disable-radix-cache",
         program=(Path(sys.executable).with_name("sglang"), "serve"),
         ready="ready to roll",
         SGLANG_HOST_IP="127.0.0.1",
@@ -101,6 +103,10 @@ def test_plain_sglang_serves_tied_embeddings_from_any_shard(tmp_path):
         SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE=f"file://{tmp_path}/rendezvous",
     ) as server:
         assert all(map(is_exact, prefill_errors(server, tied)))
+        ids, sampling = prompt(5), {"temperature": 0, "max_new_tokens": 1}
+        embedded = tied.oracle.model.embed_tokens.weight[ids].tolist()
+        reply = server.request("/generate", {"input_embeds": embedded, "sampling_params": sampling})
+        assert reply["output_ids"] == server.generate(ids, 1)["output_ids"]
 
 
 @pytest.mark.slow
@@ -130,7 +136,7 @@ def test_the_comparison_notices(fault, tp, spares_short_prompts, tiny, tiny_file
 @pytest.mark.slow
 def test_a_pipeline_hands_a_selection_to_the_next_stage(tiny, tiny_file, tmp_path):
     # A stage for each layer, so both layers that share a selection get it from another process.
-    with serving(tmp_path, tiny_file, *EXACTLY, "--pp", 4, "--chunked-prefill-size", 64) as server:
-        assert_streams_during_a_prefill(server, 64)
+    with serving(tmp_path, tiny_file, *EXACTLY, "--pp", 4, *SMALL_CHUNKS) as server:
+        assert_streams_during_a_prefill(server, 128, stages=4)
         assert all(map(is_exact, prefill_errors(server, tiny)))
         assert is_exact(decode_errors(tiny, prompt(60), server.generate(prompt(60), 8)))

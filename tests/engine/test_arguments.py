@@ -7,6 +7,8 @@ from unittest import mock
 import pytest
 import torch
 
+from glm_server.errors import Refusal
+
 
 @pytest.fixture
 def resolve(sglang_plugin, tiny_file):
@@ -90,6 +92,9 @@ def test_every_reason_is_listed_at_once(resolve, capsys):
     [
         (["--tp", "4"], "use --tp 1, 2"),
         (["--tp", "2", "--ep-size", "2"], "--ep-size 2"),
+        (["--enable-return-routed-experts"], "does not work with a GLM-5 GGUF"),
+        (["--offload-group-size", "2"], "does not work with a GLM-5 GGUF"),
+        (["--json-model-override-args", '{"hidden_act": "gelu"}'], "cannot change hidden_act"),
         (["--attention-backend", "torch_native"], "attends densely"),
         (["--attention-backend", "dsa"], "fuses wk and weights_proj"),
     ],
@@ -98,6 +103,17 @@ def test_refused(resolve, capsys, flags, phrase):
     with pytest.raises(SystemExit, match="2"):
         resolve(*flags)
     assert phrase in capsys.readouterr().err
+
+
+def test_overrides_reach_our_decoder(sglang_plugin, tiny_file):
+    from glm_server.engine.gguf_files import glm_model, with_overrides
+
+    config = glm_model(str(tiny_file)).config
+    rope = {"rope_type": "default", "rope_theta": 5.0}
+    changed = with_overrides(config, {"num_experts_per_tok": 1, "rope_parameters": rope})
+    assert (changed.num_experts_per_tok, changed.rope_theta) == (1, 5.0)
+    with pytest.raises(Refusal, match="cannot change rope_type"):
+        with_overrides(config, {"rope_parameters": {"rope_type": "yarn"}})
 
 
 def test_an_unpatched_sglang_names_the_command(resolve, monkeypatch, capsys):

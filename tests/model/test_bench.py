@@ -66,6 +66,7 @@ def test_the_random_file_is_a_working_model(tmp_path):
     ("flags", "cause"),
     [
         ((), "no CUDA device"),
+        (("--toy", "--out", "/dev/null/results"), "cannot be written"),
         (("--tp", 3), "not a split"),
         (("--mix", "Q9"), "not a known mix"),
         (("--context", "2m"), "longer than"),

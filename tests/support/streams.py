@@ -8,7 +8,7 @@ import httpx
 from tests.support.agreement import prompt
 
 
-def assert_streams_during_a_prefill(server, chunk):
+def assert_streams_during_a_prefill(server, chunk, stages=1):
     """A prompt of many chunks must not hold up a running stream, nor change its tokens."""
     ids, long = ([token % 400 for token in prompt(length, seed=7)] for length in (9, 12 * chunk))
 
@@ -30,5 +30,5 @@ def assert_streams_during_a_prefill(server, chunk):
             meanwhile += not other.done()
             tokens = json.loads(line[6:])["output_ids"]
     assert tokens == alone
-    assert meanwhile >= 12
+    assert 12 // stages <= meanwhile < 50
     assert other.result()["output_ids"] == server.generate(long, 1, score_from=0)["output_ids"]

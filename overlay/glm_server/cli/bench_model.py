@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 from pathlib import Path
 from typing import Annotated
 
@@ -58,8 +59,12 @@ def bench_model(
         raise Refusal(f"--mix {mix}", "not a known mix", f"use {' or '.join(MIXES)}")
     if llama_cpp and tp > 1:
         raise Refusal(f"--tp {tp}", "llama.cpp cannot run one rank alone", "leave --tp out")
-    if llama_cpp and not (llama_cpp / PROGRAM).is_file():
-        raise Refusal(llama_cpp, f"holds no {PROGRAM}", "give the bin folder of a llama.cpp build")
+    if llama_cpp and not shutil.which(llama_cpp.absolute() / PROGRAM):
+        raise Refusal(
+            llama_cpp,
+            f"holds no {PROGRAM} that can be run",
+            "give the bin folder of a llama.cpp build",
+        )
     contexts = [parse_tokens(text) for text in context or []] or ((128,) if toy else CONTEXTS)
     if max(contexts) > _LONGEST_CONTEXT:
         raise Refusal(f"--context {max(contexts)}", "longer than the model's", "give at most 1m")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -41,12 +42,22 @@ class ServedDecoder(_Served):
         self.lm_head = _Head(decoder.head) if decoder.head else None
         self._hands_on_selection = not decoder.layers[0].config.runs_indexer(layers.stop)
 
+    def get_input_embeddings(self) -> Callable[[Tensor], Tensor]:
+        return lambda ids: self.decoder.begin(ids).hidden
+
     @torch.no_grad()
     def forward(
-        self, input_ids: Tensor, positions: Tensor, forward_batch: Any, pp_proxy_tensors: Any = None
+        self,
+        input_ids: Tensor,
+        positions: Tensor,
+        forward_batch: Any,
+        input_embeds: Tensor | None = None,
+        pp_proxy_tensors: Any = None,
     ) -> Any:
         decoder = self.decoder
-        if decoder.embedding:
+        if decoder.embedding and input_embeds is not None:
+            stream = Stream(input_embeds.to(decoder.embedding.dtype))
+        elif decoder.embedding:
             stream = decoder.begin(input_ids)
         else:
             sent = pp_proxy_tensors.tensors

@@ -13,7 +13,7 @@ from sglang.srt.model_executor.cuda_graph_config import Backend
 
 from glm_server.checkpoint.config import INDEX_HEAD_DIM, INDEX_HEADS, KV_LORA_RANK, MAX_INDEX_TOPK
 from glm_server.engine.device_ops import kernels_kind
-from glm_server.engine.gguf_files import glm_model
+from glm_server.engine.gguf_files import glm_model, with_overrides
 from glm_server.errors import Refusal, exit_on_refusal, refuse_if_any
 from glm_server.patching.apply import require_patches
 from glm_server.planning.splits import check_drafting, check_split
@@ -54,6 +54,13 @@ _GGUF_NEEDS = {
     "enable_eplb": False,
     "enable_lora": None,
     "lora_paths": None,
+    # These reach into the modules of sglang's own model class.
+    "offload_group_size": -1,
+    "debug_tensor_dump_output_folder": None,
+    "forward_hooks": None,
+    "enable_return_routed_experts": False,
+    "enable_return_indexer_topk": False,
+    "expert_distribution_recorder_mode": None,
 }
 
 
@@ -122,6 +129,7 @@ def refuse_unsupported(server_args: Any, stock: Step) -> None:
     reasons: dict[str, Refusal] = {}
     if gguf := glm_model(args.model_path):
         check_split(gguf, args.tp_size)
+        with_overrides(gguf.config, model_config_of(server_args).model_override_args)
         if args.speculative_algorithm:
             check_drafting(gguf, args.tp_size, args.pp_size)
         reasons |= {r.subject: r for r in _unmet(args, _GGUF_NEEDS, "a GLM-5 GGUF")}

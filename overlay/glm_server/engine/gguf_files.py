@@ -54,9 +54,16 @@ def with_overrides(config: ModelConfig, overrides: Mapping[str, Any]) -> ModelCo
     """--json-model-override-args has transformers' names, which are ours but for rope's."""
     own = {field.name: overrides[field.name] for field in fields(config) if field.name in overrides}
     rope = overrides.get("rope_parameters") or overrides.get("rope_scaling") or {}
-    if rope.get("rope_type", rope.get("type", "default")) != "default":
-        cause = "a GGUF is served with GLM-5's own unscaled rope"
-        raise Refusal("--json-model-override-args", cause, "leave the rope's type out")
+    fixed = config.as_transformers() | {"rope_type": "default", "type": "default"}
+    for name, value in ({**overrides} | rope).items():
+        is_followed = name in own or name in ("rope_parameters", "rope_theta")
+        if (
+            not is_followed
+            and (name in fixed or name.startswith("index"))
+            and value != fixed.get(name)
+        ):
+            cause = f"the decoder for GGUF files cannot change {name}"
+            raise Refusal("--json-model-override-args", cause, "leave it out")
     return replace(config, **{"rope_theta": rope.get("rope_theta", config.rope_theta)} | own)
 
 

@@ -31,7 +31,6 @@ _SERVICE_FLAGS = (
     "--reasoning-parser=glm45",
     "--tool-call-parser=glm47",
     "--constrained-json-max-whitespace-cnt=32",  # or a model can pad its JSON without end
-    "--enable-mixed-chunk",  # running streams get a token with each chunk of another's prompt
     "--max-queued-requests=1024",
     "--uvicorn-access-log-exclude-prefixes",
     *("/health", "/metrics"),
@@ -117,6 +116,10 @@ class Launch:
                 "dist-init-addr": self._rendezvous,
             }
         words = [f"--{name}={value}" for name, value in flags.items() if value is not None]
+        # Running streams then get a token with each chunk of another's prompt. Those tokens count
+        # towards the chunk, and with less than a page left no prompt would be admitted.
+        if load.prefill_chunk - load.requests >= PAGE_TOKENS:
+            words.append("--enable-mixed-chunk")
         if self.ram_cache:
             pool = self.pool_tokens or self.context
             words += tier_flags(tier_tokens(plan, pool, self.ram_cache) / pool)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -39,6 +40,8 @@ def run_benchmark(
 ) -> list[Result]:
     """`ranks` are tensor-parallel sizes. Under the interpreter it runs toy sizes instead."""
     device = bench_device()
+    if out:
+        make_folder(out)
     target = target_of(device)
     peers = Peers() if target.interpreted else find_peers(gguf_library, sparse_mla_file)
     bench = Bench(device, peers)
@@ -59,14 +62,23 @@ def run_benchmark(
     )
     print(f"{'':44}{'tokens':>7}{'us':>10}{'of copy':>9}{'x sglang':>10}{'x cuBLAS':>10}")
     torch.manual_seed(0)
+    machine = {"card": target.name, "torch": torch.__version__, "triton": triton.__version__}
     results = []
     for workload in suite():
         results.append(_measure(workload, device, limits["copy_gb_per_s"]))
         print(_line(results[-1]), flush=True)
-    if out:
-        machine = {"card": target.name, "torch": torch.__version__, "triton": triton.__version__}
-        _write(out, machine | limits, results)
+        if out:
+            _write(out, machine | limits, results)
     return results
+
+
+def make_folder(out: Path) -> None:
+    """Before the timings, so that none is lost."""
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=out).close()
+    except OSError as error:
+        raise Refusal(out, f"cannot be written: {error.strerror}", "choose another --out") from None
 
 
 def bench_device() -> torch.device:
@@ -113,7 +125,6 @@ def _line(result: Result) -> str:
 
 
 def _write(out: Path, machine: dict[str, str | float], results: list[Result]) -> None:
-    out.mkdir(parents=True, exist_ok=True)
     report = machine | {"results": [asdict(result) for result in results]}
     (out / "kernels.json").write_text(json.dumps(report, indent=1) + "\n")
     bars = [

@@ -14,6 +14,7 @@ import triton
 from glm_server.checkpoint.model import GgufModel, open_model
 from glm_server.checkpoint.quant_types import QUANT_TYPES
 from glm_server.errors import Refusal
+from glm_server.kernels.bench.run import make_folder
 from glm_server.kernels.bench.timing import ceilings
 from glm_server.kernels.ops import load_ops
 from glm_server.model.bench import steps
@@ -40,7 +41,7 @@ def run_benchmark(settings: Settings) -> Report:
     device = torch.empty(0, device="cuda" if torch.cuda.is_available() else "cpu").device
     blueprint = _blueprint(settings, device)
     if settings.out:
-        settings.out.mkdir(parents=True, exist_ok=True)
+        make_folder(settings.out)
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory(dir=settings.scratch) as name:
         folder = Path(name)
