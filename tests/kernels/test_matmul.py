@@ -149,6 +149,34 @@ def test_the_tiles_that_a_gpu_gets(triton_ops, device, exact_dtype, monkeypatch,
     assert_close(result, oracles.experts(x, *weights, *routes, 1.0), 2 * TOLERANCE[x.dtype])
 
 
+def test_columns_shared_among_programs(triton_ops, device, exact_dtype, monkeypatch):
+    from glm_server.kernels.triton_ops import tile_table
+    from glm_server.kernels.triton_ops.tile import Tile
+
+    monkeypatch.setattr(tile_table, "for_dense", lambda *_: Tile(16, 4, stages=4, shares=2))
+    sizes = {"Q5_K": 70, "Q8_0": 9, "IQ2_XXS": 16}
+    pairs = [matrix_and_weights(triton_ops, name, 1, n, 1024, device) for name, n in sizes.items()]
+    x = torch.randn(19, 1024, dtype=exact_dtype, device=device)
+    expected = x.cpu().double() @ torch.cat([weights[0] for _, weights in pairs]).T
+    assert_close(triton_ops.linear(x, [it for it, _ in pairs]), expected, TOLERANCE[x.dtype])
+
+
+@pytest.mark.parametrize("types", [("IQ2_XXS", "Q8_0", "IQ3_XXS"), ("IQ2_XS", "IQ2_S", "IQ3_S")])
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_both_forms_of_a_codebook_give_the_same_bits(
+    triton_ops, device, monkeypatch, types, tokens
+):
+    from glm_server.kernels.triton_ops import tile_table
+
+    parts, weights = feed_forward(triton_ops, device, 2, types, 256)
+    x = torch.randn(tokens, 256, dtype=torch.bfloat16, device=device)
+    routes, usual = samples.random_routes(tokens, 2, 1, device), tile_table.for_experts
+    result = triton_ops.experts(x, *parts, *routes, 1.0)
+    assert_close(result, oracles.experts(x, *weights, *routes, 1.0), 2 * TOLERANCE[x.dtype])
+    monkeypatch.setattr(tile_table, "for_experts", lambda *it: replace(usual(*it), wide_grid=True))
+    assert torch.equal(triton_ops.experts(x, *parts, *routes, 1.0), result)
+
+
 @pytest.mark.slow
 def test_a_layer_of_experts_at_the_size_of_one_rank_in_eight(triton_ops, device):
     # Only the chosen experts are filled; any other gives zeros.

@@ -81,6 +81,16 @@ def test_a_tuned_tile_is_kept_for_its_own_card(triton_ops, tiles_file):
     assert tile_in_use(triton_ops, "another") == usual
 
 
+def test_a_file_of_tiles_from_the_first_release_still_opens(triton_ops, tiles_file):
+    from glm_server.kernels.triton_ops.tile import Tile
+
+    tile = {"tokens": 8, "warps": 2, "split": True, "repeats": 1, "stages": 1, "unroll": 2}
+    tiles = {"dense 4: Q8_0 1x64x1024": tile | {"blocks": 1, "registers": 128}}
+    tiles_file.parent.mkdir()
+    tiles_file.write_text(json.dumps({f"mine, Triton {version('triton')}": tiles}))
+    assert tile_in_use(triton_ops, "mine") == Tile(**tile, registers=128)
+
+
 @pytest.mark.parametrize("text", ["{", "[]", '{"card": {"dense": {"colour": 1}}}'])
 def test_a_broken_file_of_tiles_is_refused(triton_ops, tiles_file, text):
     tiles_file.parent.mkdir()

@@ -78,7 +78,7 @@ def fastest(workload: Workload, time: Callable[[Workload], float]) -> Choices:
 
 
 def candidates(work: Work, tile: Tile | None) -> list[Tile | None]:
-    """Grouped experts keep their number of tokens: both of their matmuls share one sorting."""
+    """Grouped experts' down takes the tokens of their gate and up, since they share one sorting."""
     if work.kind == "route_down":
         tiles = [Tile(8, 8, repeats=r, unroll=u) for r in (1, 2) for u in (2, 4)]
     else:
@@ -90,6 +90,14 @@ def candidates(work: Work, tile: Tile | None) -> list[Tile | None]:
         elif work.kind == "dense" or tokens == 8:
             tiles += [Tile(tokens, w, True, unroll=u) for w in (4, 8) for u in (1, 2, 3)]
             tiles += [Tile(tokens, w, True, repeats=2) for w in (4, 8)]
+    if work.kind == "dense" and 8 < work.size <= 64:
+        tiles += [Tile(work.size, 4, repeats=r, stages=4, shares=n) for r in (1, 2) for n in (4, 8)]
+    if work.kind == "group_up" and work.size >= 64 * work.parts[0].stack:
+        tiles += [Tile(64, warps, stages=3) for warps in (4, 8)]
+    if tile and tile.stages == 1 and not work.kind.startswith("group"):
+        tiles += [replace(tile, ahead=size) for size in (16, 64)]
+    if tile and work.kind != "dense" and work.parts[0].quant.name.startswith(("IQ2", "IQ3")):
+        tiles.append(replace(tile, wide_grid=True))
     others: list[Tile | None] = [fitted(each, work.kind, work.parts) for each in tiles]
     if work.kind == "dense" and work.size >= 32:
         others.append(None)

@@ -15,12 +15,12 @@ from glm_server.kernels.triton_ops.attention_kernels import (
     merge_splits_kernel,
     sparse_attention_kernel,
 )
-from glm_server.kernels.triton_ops.launch import KNOBS, Target, launch, rows_of, target_of
+from glm_server.kernels.triton_ops.launch import Target, launch, rows_of, target_of
 from glm_server.kernels.triton_ops.matmul import merged_per_head, per_head
 
 _MOST_SPLITS = 64
 # Up to here each token decodes the value matrices for itself, which saves the merge's launch.
-_MOST_FUSED_TOKENS = 8
+_MOST_FUSED_TOKENS, _MOST_FUSED_SPLITS = 8, 32
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def _in_splits(
     programs = tokens * triton.cdiv(heads, tile.heads)
     keys = min(tile.keys, max(16, triton.next_power_of_2(topk)))
     wanted = tile.programs_per_multiprocessor * target.multiprocessors // max(programs, 1)
-    most = KNOBS["splits"] if fused else _MOST_SPLITS
+    most = _MOST_FUSED_SPLITS if fused else _MOST_SPLITS
     share = keys * triton.cdiv(topk, keys * max(1, min(wanted, most)))
     splits = triton.cdiv(topk, share)
     dtype = q_latent.dtype if fused or splits == 1 else torch.float32

@@ -152,10 +152,15 @@ def _grid_weights(
     Under its sign a byte is already a bf16, worth that many times 2**-133. The scale takes back
     all of that factor but GRID_GAIN, which could overflow it, and the matmul does the rest.
     """
-    pairs = _signed_bytes(look_up(grid, index, 8 // index.shape[2]), signs)
-    if tl.bfloat16 == DTYPE:
+    if grid.dtype.element_ty == tl.bfloat16:  # `Tile.wide_grid`
+        levels = look_up(grid.to(tl.pointer_type(tl.int32)), index, 16 // index.shape[2])
+        levels = flip_bits(levels, _fan(_rotate(signs, 17), 16, 1), 0x80008000)
+        return _scaled(levels, scale * (1 / _GRID_GAIN), None, DTYPE)
+    elif tl.bfloat16 == DTYPE:
+        pairs = _signed_bytes(look_up(grid, index, 8 // index.shape[2]), signs)
         return _scaled(pairs, scale * (2.0**133 / _GRID_GAIN), None, DTYPE)
     else:
+        pairs = _signed_bytes(look_up(grid, index, 8 // index.shape[2]), signs)
         sizes = flip_bits(_constant(_whole(DTYPE)), pairs, 0x007F007F)
         sizes = _add(sizes, _constant(_whole(DTYPE, 0, 1)), DTYPE)
         return _scaled(flip_bits(sizes, pairs, 0x80008000), scale, None, DTYPE)

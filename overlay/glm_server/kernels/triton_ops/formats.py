@@ -73,8 +73,8 @@ def format_of(quant: QuantType) -> Format:
 
 
 @functools.cache
-def codebook(quant: QuantType, device: torch.device) -> torch.Tensor | None:
-    """The grid of an IQ1, IQ2 or IQ3 type, as int32 words."""
+def codebook(quant: QuantType, device: torch.device, wide: bool) -> torch.Tensor | None:
+    """The grid of an IQ1, IQ2 or IQ3 type, as int32 words; or if `wide`, IQ2's or IQ3's as bf16."""
     if not quant.name.startswith("IQ") or quant.name in _LISTED:
         return None
     kind = _gguf_type(quant.name)
@@ -83,7 +83,7 @@ def codebook(quant: QuantType, device: torch.device) -> torch.Tensor | None:
     if quant.name.startswith("IQ1"):
         shifts = torch.tensor([0, 16, 4, 20, 8, 24, 12, 28])
         return ((grid.long() + 1) << shifts).sum(1).int().to(device)
-    return grid.to(torch.uint8).view(torch.int32).to(device)
+    return (grid.bfloat16() if wide else grid.to(torch.uint8).view(torch.int32)).to(device)
 
 
 @functools.cache

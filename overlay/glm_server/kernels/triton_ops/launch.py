@@ -12,6 +12,8 @@ from typing import Any
 import torch
 import triton
 
+from glm_server.settings import LAUNCH_OVERLAP_VARIABLE, is_on
+
 
 @dataclass(frozen=True)
 class Target:
@@ -34,11 +36,11 @@ class Target:
         return self.capability >= 90
 
     @property
-    def overlaps_launches(self) -> int:
-        return KNOBS["overlap"] if self.capability >= 90 else 0
+    def overlaps_launches(self) -> bool:
+        return self.capability >= 90 and _OVERLAP_IS_ON
 
 
-KNOBS = {"overlap": 1, "ahead": 32, "splits": 32}
+_OVERLAP_IS_ON = is_on(LAUNCH_OVERLAP_VARIABLE, default=True)
 INTERPRETER = Target("interpreter", 0, 1)
 _TYPES = {
     torch.bfloat16: "bf16",
@@ -93,7 +95,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
         return
     if "OVERLAP" in kernel.arg_names:
         overlaps = target_of(args[0].device).overlaps_launches
-        options |= {"OVERLAP": overlaps, "launch_pdl": bool(overlaps)}
+        options |= {"OVERLAP": overlaps, "launch_pdl": overlaps}
     if active := _recording.get():
         active[1].append(Launch(kernel, grid, tuple(map(_hollow, args)), options))
     elif not args[0].is_meta:

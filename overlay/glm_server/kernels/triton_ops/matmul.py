@@ -14,6 +14,7 @@ from glm_server.kernels.matrix import PackedMatrix
 from glm_server.kernels.triton_ops import tile_table
 from glm_server.kernels.triton_ops.launch import launch
 from glm_server.kernels.triton_ops.matmul_kernels import (
+    add_shares_kernel,
     dense_kernel,
     merged_per_head_kernel,
     per_head_kernel,
@@ -96,10 +97,13 @@ def _dense(x: Tensor, out: Tensor, parts: Sequence[PackedMatrix], tile: Tile, ga
     first, second = one_or_two(parts)
     more_rows = 0 if gated or second is None else second.rows
     blocks = triton.cdiv(first.rows, tile.rows) + triton.cdiv(more_rows, tile.rows)
+    rows, sums = first.rows + more_rows, out
+    if tile.shares > 1:
+        sums = x.new_empty(tile.shares * len(x), rows, dtype=torch.float32)
     launch(
         dense_kernel,
-        (blocks * triton.cdiv(len(x), tile.tokens),),
-        *(x, out, *pointers(first), *pointers(second), len(x), x.stride(0), out.stride(0)),
+        (blocks * triton.cdiv(len(x), tile.tokens), tile.shares),
+        *(x, sums, *pointers(first), *pointers(second), len(x), x.stride(0), sums.stride(0)),
         FIRST=format_or_none(first),
         SECOND=format_or_none(second),
         ROWS=first.rows,
@@ -107,6 +111,9 @@ def _dense(x: Tensor, out: Tensor, parts: Sequence[PackedMatrix], tile: Tile, ga
         COLUMNS=first.columns,
         **tile.options,
     )
+    if tile.shares > 1:
+        grid, sizes = (triton.cdiv(rows, 512), len(x)), {"ROWS": rows, "SHARES": tile.shares}
+        launch(add_shares_kernel, grid, sums, out, out.stride(0), **sizes, WIDTH=512)
 
 
 def _through_cublas(x: Tensor, out: Tensor, parts: Sequence[PackedMatrix]) -> None:

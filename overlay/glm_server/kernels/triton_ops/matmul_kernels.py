@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from glm_server.kernels.triton_ops.overlap import await_inputs
+from glm_server.kernels.triton_ops.primitives import narrow
 from glm_server.kernels.triton_ops.row_blocks import block_product, prefetch_block, store_block
 from glm_server.kernels.triton_ops.skeleton import input_ids
 
@@ -28,6 +29,12 @@ def dense_kernel(
     OVERLAP: tl.constexpr,
 ) -> None:
     """`second` is MORE_ROWS of output beside those of `first`, or with none the up of its gate."""
+    if TILE.shares > 1:
+        share, tiles = tl.program_id(1), COLUMNS // 256 // TILE.shares
+        x, out = x + share * (tiles * 256), out + share * tokens * out_stride
+        first += share * (tiles * FIRST.tile_words)
+        if SECOND is not None:
+            second += share * (tiles * SECOND.tile_words)
     batches = (tokens + TILE.tokens - 1) // TILE.tokens
     block, start = tl.program_id(0) // batches, tl.program_id(0) % batches * TILE.tokens
     token = start + input_ids(TILE, TILE.split)[1]
@@ -58,6 +65,24 @@ def dense_kernel(
                                None, None, None, MORE_ROWS, COLUMNS, TILE)
         store_block((out + ROWS, present), result, block - blocks, MORE_ROWS)
     # fmt: on
+
+
+@triton.jit
+def add_shares_kernel(
+    parts: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    ROWS: tl.constexpr,
+    SHARES: tl.constexpr,
+    WIDTH: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    await_inputs(OVERLAP)
+    token, row = tl.program_id(1), tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
+    total = tl.full([WIDTH], 0, tl.float32)
+    for share in tl.static_range(SHARES):
+        total += tl.load(parts + (share * tl.num_programs(1) + token) * ROWS + row, row < ROWS, 0.0)
+    tl.store(out + token * out_stride + row, narrow(total, out.dtype.element_ty), row < ROWS)
 
 
 @triton.jit(do_not_specialize=["tokens"])

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+import torch
 import triton
 from torch import Tensor
 
@@ -68,7 +69,7 @@ def _singly(
     launch(
         gate_and_up_kernel,
         (triton.cdiv(width, tile.rows) + ids.numel() * triton.cdiv(gate.rows, tile.rows),),
-        *(x, hidden, *pointers(gate), *pointers(up)),
+        *(x, hidden, *_pointers(gate, x, tile), *_pointers(up, x, tile)),
         *(shared_hidden, *pointers(shared_gate), *pointers(shared_up), ids, tokens, x.stride(0)),
         GATE=format_or_none(gate),
         UP=format_or_none(up),
@@ -85,7 +86,7 @@ def _singly(
     launch(
         down_and_sum_kernel,
         (tokens * triton.cdiv(down.rows, 16 * tile.repeats),),
-        *(hidden, out, *pointers(down), *routes, shared_hidden, *pointers(shared_down)),
+        *(hidden, out, *_pointers(down, x, tile), *routes, shared_hidden, *pointers(shared_down)),
         FORMAT=format_or_none(down),
         SHARED=format_or_none(shared_down),
         ROWS=down.rows,
@@ -104,6 +105,8 @@ def _in_groups(
     up_tile = tile_table.for_experts("group_up", ids.numel(), (gate, up))
     down_tile = tile_table.for_experts("group_down", ids.numel(), (down,))
     down_tile = replace(down_tile, tokens=up_tile.tokens)  # they share one sorting
+    if up_tile.tokens > 32:
+        down_tile = replace(down_tile, registers=255)
     groups = group_routes(ids, gate.stack, up_tile.tokens)
     shared_out = gated_mlp(x, *shared) if shared else None
     hidden, outputs = x.new_empty(ids.numel(), gate.rows), x.new_empty(ids.numel(), down.rows)
@@ -134,7 +137,8 @@ def _grouped(
     launch(
         experts_kernel,
         (len(groups[0]) * triton.cdiv(first.rows, tile.rows * tile.blocks),),
-        *(x, out, *pointers(first), *pointers(second), *groups, weights, scale, x.stride(0)),
+        *(x, out, *_pointers(first, x, tile), *_pointers(second, x, tile)),
+        *(*groups, weights, scale, x.stride(0)),
         FORMAT=format_or_none(first),
         UP=format_or_none(second),
         ROWS=first.rows,
@@ -142,3 +146,9 @@ def _grouped(
         ROUTES_PER_INPUT=len(out) // len(x),
         **tile.options,
     )
+
+
+def _pointers(
+    part: PackedMatrix | None, x: Tensor, tile: Tile
+) -> tuple[Tensor | None, Tensor | None]:
+    return pointers(part, tile.wide_grid and x.dtype == torch.bfloat16)

@@ -34,5 +34,7 @@ def format_or_none(part: PackedMatrix | None) -> Format | None:
     return format_of(part.quant) if part else None
 
 
-def pointers(part: PackedMatrix | None) -> tuple[Tensor | None, Tensor | None]:
-    return (part.data, codebook(part.quant, part.data.device)) if part else (None, None)
+def pointers(
+    part: PackedMatrix | None, wide_grid: bool = False
+) -> tuple[Tensor | None, Tensor | None]:
+    return (part.data, codebook(part.quant, part.data.device, wide_grid)) if part else (None, None)

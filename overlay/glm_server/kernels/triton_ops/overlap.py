@@ -12,10 +12,8 @@ from glm_server.kernels.triton_ops.primitives import inline
 
 @inline
 def await_inputs(OVERLAP: tl.constexpr) -> None:
-    if OVERLAP == 2:
-        gdc_launch_dependents()
-        gdc_wait()
-    elif OVERLAP == 1:
+    """In this order, at most one kernel waits behind the one that runs."""
+    if OVERLAP:
         gdc_wait()
         gdc_launch_dependents()
 

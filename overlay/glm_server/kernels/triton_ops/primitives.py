@@ -142,11 +142,21 @@ def look_up(table: tl.tensor, index: tl.tensor, WORDS: tl.constexpr) -> tl.tenso
             return tl.inline_asm_elementwise(
                 _look_up_code(1), "=r,l,r", operands, index.dtype, True, 1
             )
-        else:
+        elif WORDS == 2:
             a, b = tl.inline_asm_elementwise(
                 _look_up_code(2), "=r,=r,l,r", operands, (index.dtype, index.dtype), True, 1
             )
             return weave(a, b)
+        else:
+            a, b, c, d = tl.inline_asm_elementwise(
+                _look_up_code(4),
+                "=r,=r,=r,=r,l,r",
+                operands,
+                (index.dtype, index.dtype, index.dtype, index.dtype),
+                True,
+                1,
+            )
+            return weave(weave(a, c), weave(b, d))
 
 
 @triton.constexpr_function

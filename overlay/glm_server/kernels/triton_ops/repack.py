@@ -18,7 +18,8 @@ def allocate(
 ) -> PackedMatrix:
     tiles = triton.cdiv(rows, PACKED_ROWS), triton.cdiv(columns, PACKED_COLUMNS)
     data = torch.zeros(stack, *tiles, format_of(quant).tile_words, dtype=torch.int32, device=device)
-    codebook(quant, data.device)  # now, since a graph capture cannot copy from the host
+    for wide in False, True:  # now, since a graph capture cannot copy from the host
+        codebook(quant, data.device, wide)
     return PackedMatrix(quant, stack, rows, columns, data)
 
 

@@ -35,7 +35,9 @@ def prefetch_block(
 ) -> None:
     """The first TILE.ahead KiB of each of the block's strips."""
     if OVERLAP and TILE.ahead > 0:
-        words: tl.constexpr = min((COLUMNS + 255) // 256 * FORMAT.tile_words, TILE.ahead * 256)
+        words: tl.constexpr = min(
+            (COLUMNS // TILE.shares + 255) // 256 * FORMAT.tile_words, TILE.ahead * 256
+        )
         for i in tl.static_range(TILE.rows // 16):
             strip = strip_at(data, matrix, block * (TILE.rows // 16) + i, FORMAT, ROWS, COLUMNS)
             request_words(strip, words)
@@ -67,7 +69,16 @@ def block_product(
     strip = strip_at(data, matrix, index, FORMAT, ROWS, COLUMNS)
     up_strip = strip if UP is None else strip_at(up, matrix, index, UP, ROWS, COLUMNS)
     result = multiply(
-        inputs[0], inputs[1], strip, book, FORMAT, up_strip, up_book, UP, COLUMNS, TILE
+        inputs[0],
+        inputs[1],
+        strip,
+        book,
+        FORMAT,
+        up_strip,
+        up_book,
+        UP,
+        COLUMNS // TILE.shares,
+        TILE,
     )
     if TILE.split:
         result = add_warps(result)

@@ -22,6 +22,8 @@ class Tile:
     blocks: int = 1  # of rows that an expert's program works through
     registers: int = 255  # given no limit, the assembler spills to reach one of its own
     ahead: int = 0  # KiB of each 16 rows that are asked into L2 as a program starts
+    shares: int = 1  # programs that share out a dense layer's columns; a second launch adds them up
+    wide_grid: bool = False  # look IQ2 and IQ3 points up as bf16, not as bytes
 
     @property
     def rows(self) -> int:
@@ -44,7 +46,8 @@ class Tile:
 
     def __repr__(self) -> str:
         counts = {"r": self.repeats, "s": self.stages, "u": self.unroll, "b": self.blocks}
+        counts["c"] = self.shares
         extras = "".join(f"{letter}{count}" for letter, count in counts.items() if count > 1)
-        extras += f"a{self.ahead}" * (self.ahead > 0)
+        extras += f"a{self.ahead}" * (self.ahead > 0) + "w" * self.wide_grid
         limit = f"x{self.registers}" if self.registers != 255 else ""
         return f"n{self.tokens}{'k' if self.split else 'm'}{self.warps}{extras}{limit}"

@@ -12,10 +12,11 @@ from dataclasses import replace
 import triton
 from torch import Tensor
 
+from glm_server.checkpoint.quant_types import PACKED_COLUMNS
 from glm_server.kernels.matrix import PackedMatrix
 from glm_server.kernels.triton_ops import tuned_tiles
 from glm_server.kernels.triton_ops.formats import STEP, format_of
-from glm_server.kernels.triton_ops.launch import KNOBS, target_of
+from glm_server.kernels.triton_ops.launch import target_of
 from glm_server.kernels.triton_ops.tile import Tile
 from glm_server.kernels.triton_ops.tuned_tiles import Work
 
@@ -110,6 +111,8 @@ def fitted(tile: Tile, kind: str, parts: Sequence[PackedMatrix]) -> Tile:
     formats = [format_of(part.quant) for part in parts]
     if kind == "dense":  # its parts run one after the other
         formats = [max(formats, key=lambda each: each.tile_words)]
+    if kind != "dense" or parts[0].columns % (PACKED_COLUMNS * tile.shares):
+        tile = replace(tile, shares=1)
     if any(part.quant.is_float for part in parts):
         tile = replace(tile, repeats=1, unroll=1, registers=255)
     if kind == "group_up" and any(part.quant.name == "F32" for part in parts):
@@ -129,4 +132,4 @@ def fitted(tile: Tile, kind: str, parts: Sequence[PackedMatrix]) -> Tile:
             tile = replace(tile, repeats=tile.repeats // 2)
         else:
             tile = replace(tile, stages=tile.stages - 1)
-    return replace(tile, ahead=KNOBS["ahead"]) if tile.stages == 1 else tile
+    return tile

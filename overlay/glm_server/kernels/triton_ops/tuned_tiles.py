@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 
 import triton
@@ -64,7 +64,7 @@ def keep(target: Target, choices: Choices) -> Path:
     sections = _read()
     sections.setdefault(_section(target), {}).update(choices)
     plain = {
-        name: {key: tile and asdict(tile) for key, tile in section.items()}
+        name: {key: tile and _unusual(tile) for key, tile in section.items()}
         for name, section in sections.items()
     }
     file = location()
@@ -72,6 +72,13 @@ def keep(target: Target, choices: Choices) -> Path:
     partial = file.with_suffix(".partial")
     partial.write_text(json.dumps(plain, indent=1) + "\n")
     return partial.replace(file)
+
+
+def _unusual(tile: Tile) -> dict[str, object]:
+    """Defaults are left out, so that after a rollback an older release meets few new names."""
+    return {
+        it.name: value for it in fields(tile) if (value := getattr(tile, it.name)) != it.default
+    }
 
 
 def location() -> Path:
