@@ -38,21 +38,20 @@ def _add_model(folder: Path) -> None:
     (folder / "expected.json").write_text(json.dumps(expected))
 
 
-def build(folder: Path, capability: int | None) -> None:
+def build(folder: Path, capability: int) -> None:
     for name in "glm_server", "gguf":
         shutil.copytree(_package(name), folder / name, ignore=_LEFT_OUT)
     for name in "run.py", "stages.py":
         shutil.copy(Path(__file__).with_name(name), folder)
     _add_model(folder)
     peers.add_llama_cpp(folder / "llama.cpp.tar.xz", capability)
-    if capability:
-        peers.add_gguf_kernels(folder / "gguf_kernels.so", capability)
-        shutil.copy(_package("sglang") / SPARSE_MLA, folder / "sparse_mla.py")
+    peers.add_gguf_kernels(folder / "gguf_kernels.so", capability)
+    shutil.copy(_package("sglang") / SPARSE_MLA, folder / "sparse_mla.py")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("just gpu-kit", description=__doc__)
-    parser.add_argument("--arch", choices=[*ARCHITECTURES, "cpu"], default="sm_90")
+    parser.add_argument("--arch", choices=ARCHITECTURES, default="sm_90")
     parser.add_argument("--out", type=Path, default=Path("dist/gpu-kit"))
     options = parser.parse_args()
     out: Path = options.out
@@ -62,7 +61,7 @@ def main() -> None:
         raise Refusal("llama.cpp", "needs cmake and a C++ compiler", "apt install cmake g++")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name, "kit")
-        build(folder, None if options.arch == "cpu" else ARCHITECTURES[options.arch].capability)
+        build(folder, ARCHITECTURES[options.arch].capability)
         size = sum(path.lstat().st_size for path in folder.rglob("*"))
         for entry in folder.iterdir():  # results that were written beside them stay
             shutil.rmtree(out / entry.name, ignore_errors=True)

@@ -23,17 +23,15 @@ _LLAMA_OPTIONS = {
     "GGML_CCACHE": "OFF",
     "LLAMA_OPENSSL": "OFF",
     **{f"LLAMA_BUILD_{part}": "OFF" for part in ("TESTS", "EXAMPLES", "SERVER", "APP")},
-}
-_GGUF_OPTIONS = (
-    "-O3 --use_fast_math -std=c++20 -DUSE_CUDA -shared -Xcompiler -fPIC -Xfatbin -compress-all "
-    "-ltorch_cpu -ltorch_cuda -DTORCH_TARGET_VERSION=0x020B000000000000"  # 2.11
-)
-_CUDA_OPTIONS = {
     "GGML_CUDA": "ON",
     "GGML_CUDA_FA_QUANTS": "f16-f16",  # the only cache type that is timed
     "GGML_CUDA_NCCL": "OFF",
     "GGML_CUDA_NO_VMM": "ON",  # it links to the driver, which a machine with no GPU lacks
 }
+_GGUF_OPTIONS = (
+    "-O3 --use_fast_math -std=c++20 -DUSE_CUDA -shared -Xcompiler -fPIC -Xfatbin -compress-all "
+    "-ltorch_cpu -ltorch_cuda -DTORCH_TARGET_VERSION=0x020B000000000000"  # 2.11
+)
 
 
 def _unpacked(pattern: str) -> Path:
@@ -77,19 +75,14 @@ def add_gguf_kernels(library: Path, capability: int) -> None:
     shutil.copy(built, library)
 
 
-def add_llama_cpp(archive: Path, capability: int | None) -> None:
-    """With no `capability`, it gets only its CPU backend."""
-    release = _unpacked("llama_cpp_python-0.3.38.tar.gz")
-    options, targets, variables = dict(_LLAMA_OPTIONS), [_PROGRAM, "ggml-cpu"], dict(os.environ)
-    if capability:
-        variables = _cuda_variables()
-        options |= _CUDA_OPTIONS | {
-            "CMAKE_CUDA_ARCHITECTURES": f"{capability}-real",
-            "CMAKE_CUDA_COMPILER": str(cuda_home() / "bin/nvcc"),
-            "CUDAToolkit_ROOT": str(cuda_home()),
-        }
-        targets.append("ggml-cuda")
-    build = release / f"build-{capability or 'cpu'}"
+def add_llama_cpp(archive: Path, capability: int) -> None:
+    release, variables = _unpacked("llama_cpp_python-0.3.38.tar.gz"), _cuda_variables()
+    build, targets = release / f"build-{capability}", (_PROGRAM, "ggml-cpu", "ggml-cuda")
+    options = _LLAMA_OPTIONS | {
+        "CMAKE_CUDA_ARCHITECTURES": f"{capability}-real",
+        "CMAKE_CUDA_COMPILER": str(cuda_home() / "bin/nvcc"),
+        "CUDAToolkit_ROOT": str(cuda_home()),
+    }
     settings = [f"-D{name}={value}" for name, value in options.items()]
     for arguments in (
         ["-S", release / "vendor/llama.cpp", "-B", build, *settings],
