@@ -125,6 +125,8 @@ def fitted(tile: Tile, kind: str, parts: Sequence[PackedMatrix]) -> Tile:
             tile = Tile(8, 4, split=True, registers=128)
     if kind.startswith("group") and any(part.quant.name in ("IQ2_XS", "IQ2_S") for part in parts):
         tile = replace(tile, registers=max(168, tile.registers))
+    if kind == "route_up" and any(part.quant.name in ("IQ4_NL", "NVFP4") for part in parts):
+        tile = replace(tile, unroll=1)
     if kind == "gated":
         tile = replace(tile, repeats=1, unroll=min(2, tile.unroll))
     while tile.staged_bytes(formats) > _MOST_STAGED_BYTES:
