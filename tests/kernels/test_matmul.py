@@ -163,9 +163,7 @@ def test_columns_shared_among_programs(triton_ops, device, exact_dtype, monkeypa
 
 @pytest.mark.parametrize("types", [("IQ2_XXS", "Q8_0", "IQ3_XXS"), ("IQ2_XS", "IQ2_S", "IQ3_S")])
 @pytest.mark.parametrize("tokens", [1, 9])
-def test_both_forms_of_a_codebook_give_the_same_bits(
-    triton_ops, device, monkeypatch, types, tokens
-):
+def test_all_forms_of_a_codebook_give_the_same_bits(triton_ops, device, monkeypatch, types, tokens):
     from glm_server.kernels.triton_ops import tile_table
 
     parts, weights = feed_forward(triton_ops, device, 2, types, 256)
@@ -173,8 +171,9 @@ def test_both_forms_of_a_codebook_give_the_same_bits(
     routes, usual = samples.random_routes(tokens, 2, 1, device), tile_table.for_experts
     result = triton_ops.experts(x, *parts, *routes, 1.0)
     assert_close(result, oracles.experts(x, *weights, *routes, 1.0), 2 * TOLERANCE[x.dtype])
-    monkeypatch.setattr(tile_table, "for_experts", lambda *it: replace(usual(*it), wide_grid=True))
-    assert torch.equal(triton_ops.experts(x, *parts, *routes, 1.0), result)
+    for form in {"wide_grid": True}, {"shared_grid": True}:  # the second differs only on a GPU
+        monkeypatch.setattr(tile_table, "for_experts", lambda *it, f=form: replace(usual(*it), **f))
+        assert torch.equal(triton_ops.experts(x, *parts, *routes, 1.0), result)
 
 
 @pytest.mark.slow

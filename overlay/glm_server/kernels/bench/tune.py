@@ -14,6 +14,7 @@ from glm_server.kernels.bench.timing import microseconds
 from glm_server.kernels.bench.workloads import Bench, Workload
 from glm_server.kernels.offline.compiler import compile_ahead
 from glm_server.kernels.triton_ops import tuned_tiles
+from glm_server.kernels.triton_ops.formats import format_of
 from glm_server.kernels.triton_ops.launch import recording, target_of
 from glm_server.kernels.triton_ops.tile import Tile
 from glm_server.kernels.triton_ops.tile_table import fitted
@@ -96,8 +97,9 @@ def candidates(work: Work, tile: Tile | None) -> list[Tile | None]:
         tiles += [Tile(64, warps, stages=3) for warps in (4, 8)]
     if tile and tile.stages == 1 and not work.kind.startswith("group"):
         tiles += [replace(tile, ahead=size) for size in (16, 64)]
-    if tile and work.kind != "dense" and work.parts[0].quant.name.startswith(("IQ2", "IQ3")):
-        tiles.append(replace(tile, wide_grid=True))
+    if tile and work.kind != "dense" and (packing := format_of(work.parts[0].quant)).grid_words:
+        tiles.append(replace(tile, shared_grid=True))
+        tiles += [replace(tile, wide_grid=True)] * (packing.gain != 1)
     others: list[Tile | None] = [fitted(each, work.kind, work.parts) for each in tiles]
     if work.kind == "dense" and work.size >= 32:
         others.append(None)

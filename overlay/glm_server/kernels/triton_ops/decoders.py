@@ -152,7 +152,7 @@ def _grid_weights(
     Under its sign a byte is already a bf16, worth that many times 2**-133. The scale takes back
     all of that factor but GRID_GAIN, which could overflow it, and the matmul does the rest.
     """
-    if grid.dtype.element_ty == tl.bfloat16:  # `Tile.wide_grid`
+    if grid.dtype == tl.pointer_type(tl.bfloat16):  # `Tile.wide_grid`
         levels = look_up(grid.to(tl.pointer_type(tl.int32)), index, 16 // index.shape[2])
         levels = flip_bits(levels, _fan(_rotate(signs, 17), 16, 1), 0x80008000)
         return _scaled(levels, scale * (1 / _GRID_GAIN), None, DTYPE)

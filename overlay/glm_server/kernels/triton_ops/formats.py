@@ -30,6 +30,7 @@ class Format:
     decode: Any
     widths: tuple[int, ...]  # of each field, in bits for 32 weights
     listed: bytes | None  # a codebook small enough for registers
+    grid_words: int  # of a larger one
 
     @property
     def tile_words(self) -> int:
@@ -68,8 +69,10 @@ def format_of(quant: QuantType) -> Format:
     if quant.name in _LISTED:
         values = _gguf_type(quant.name.replace("_XS", "_NL")).kvalues
         listed = np.array(values, dtype=np.int8).tobytes()
+    grid = codebook(quant, torch.device("cpu"), False)
+    grid_words = 0 if grid is None else grid.numel()
     widths = tuple(field.size // 8 for field in _fields(quant))
-    return Format(quant.name, getattr(decoders, quant.name.lower()), widths, listed)
+    return Format(quant.name, getattr(decoders, quant.name.lower()), widths, listed, grid_words)
 
 
 @functools.cache

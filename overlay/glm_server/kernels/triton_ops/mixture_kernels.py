@@ -11,6 +11,7 @@ from glm_server.kernels.triton_ops.row_blocks import (
     store_block,
     strip_at,
 )
+from glm_server.kernels.triton_ops.shared_grid import grid_for
 from glm_server.kernels.triton_ops.skeleton import input_ids, multiply, thread_ids
 
 
@@ -42,6 +43,10 @@ def experts_kernel(
     OVERLAP: tl.constexpr,
 ) -> None:
     """One row of `out` a route. A batch is routes of one expert, from `group_routes`."""
+    if book is not None:
+        book = grid_for(book, FORMAT, TILE)
+    if up_book is not None:
+        up_book = grid_for(up_book, UP, TILE)
     await_inputs(OVERLAP)
     blocks: tl.constexpr = (ROWS + TILE.rows - 1) // TILE.rows
     programs: tl.constexpr = (blocks + TILE.blocks - 1) // TILE.blocks
@@ -93,6 +98,10 @@ def gate_and_up_kernel(
     """The first programs take the shared expert, for all the tokens; the rest, a route each."""
     blocks: tl.constexpr = (ROWS + TILE.rows - 1) // TILE.rows
     shared_blocks: tl.constexpr = (SHARED_ROWS + TILE.rows - 1) // TILE.rows
+    if gate_book is not None:
+        gate_book = grid_for(gate_book, GATE, TILE)
+    if up_book is not None:
+        up_book = grid_for(up_book, UP, TILE)
     program, zero = tl.program_id(0), tl.full([], 0, tl.int32)
     token, column = input_ids(TILE, TILE.split)[1], tl.arange(0, TILE.tokens)[None, :]
     # fmt: off
@@ -147,6 +156,8 @@ def down_and_sum_kernel(
     token, block = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks
     repeat, warp, _ = thread_ids(TILE)
     zero = tl.full([], 0, tl.int32)
+    if book is not None:
+        book = grid_for(book, FORMAT, TILE)
     if SHARED is not None:
         prefetch_block(shared, zero, block, SHARED, ROWS, SHARED_COLUMNS, SHARED_TILE, OVERLAP)
     await_inputs(OVERLAP)

@@ -137,19 +137,20 @@ def look_up(table: tl.tensor, index: tl.tensor, WORDS: tl.constexpr) -> tl.tenso
         words = tl.load(table + offsets).to(tl.uint32, bitcast=True)
         return words.reshape(index.shape[0], index.shape[1], index.shape[2] * WORDS)
     else:
+        shared: tl.constexpr = table.dtype == tl.int32  # an address from `grid_for`
         operands = [table.to(tl.int64), index * (4 * WORDS)]
         if WORDS == 1:
             return tl.inline_asm_elementwise(
-                _look_up_code(1), "=r,l,r", operands, index.dtype, True, 1
+                _look_up_code(1, shared), "=r,l,r", operands, index.dtype, True, 1
             )
         elif WORDS == 2:
             a, b = tl.inline_asm_elementwise(
-                _look_up_code(2), "=r,=r,l,r", operands, (index.dtype, index.dtype), True, 1
+                _look_up_code(2, shared), "=r,=r,l,r", operands, (index.dtype, index.dtype), True, 1
             )
             return weave(a, b)
         else:
             a, b, c, d = tl.inline_asm_elementwise(
-                _look_up_code(4),
+                _look_up_code(4, shared),
                 "=r,=r,=r,=r,l,r",
                 operands,
                 (index.dtype, index.dtype, index.dtype, index.dtype),
@@ -160,8 +161,13 @@ def look_up(table: tl.tensor, index: tl.tensor, WORDS: tl.constexpr) -> tl.tenso
 
 
 @triton.constexpr_function
-def _look_up_code(words: int) -> str:
+def _look_up_code(words: int, shared: bool) -> str:
     vector, results = f".v{words}" * (words > 1), ", ".join(f"${i}" for i in range(words))
+    if shared:
+        return (
+            f"{{ .reg .b32 at; cvt.u32.u64 at, ${words}; add.u32 at, at, ${words + 1};"
+            f"ld.shared{vector}.b32 {{{results}}}, [at]; }}"
+        )
     return (
         f"{{ .reg .b64 at; cvt.u64.u32 at, ${words + 1}; add.u64 at, at, ${words};"
         f"ld.global.nc{vector}.b32 {{{results}}}, [at]; }}"

@@ -24,6 +24,7 @@ class Tile:
     ahead: int = 0  # KiB of each 16 rows that are asked into L2 as a program starts
     shares: int = 1  # programs that share out a dense layer's columns; a second launch adds them up
     wide_grid: bool = False  # look IQ2 and IQ3 points up as bf16, not as bytes
+    shared_grid: bool = False  # look IQ1 to IQ3 points up in shared memory, not in L1
 
     @property
     def rows(self) -> int:
@@ -48,6 +49,8 @@ class Tile:
         counts = {"r": self.repeats, "s": self.stages, "u": self.unroll, "b": self.blocks}
         counts["c"] = self.shares
         extras = "".join(f"{letter}{count}" for letter, count in counts.items() if count > 1)
-        extras += f"a{self.ahead}" * (self.ahead > 0) + "w" * self.wide_grid
+        extras += (
+            f"a{self.ahead}" * (self.ahead > 0) + "w" * self.wide_grid + "g" * self.shared_grid
+        )
         limit = f"x{self.registers}" if self.registers != 255 else ""
         return f"n{self.tokens}{'k' if self.split else 'm'}{self.warps}{extras}{limit}"
