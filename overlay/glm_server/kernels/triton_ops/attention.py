@@ -36,8 +36,9 @@ def tile_for(target: Target, fp8: bool, heads: int) -> AttentionTile:
         return AttentionTile(256, 8 if heads <= 8 else 16, 1, 4)
     if heads <= 8:
         return AttentionTile(32 if fp8 else 16, 8, 3, 2)
-    # Decoding fp8 by hand leaves no registers for 16 heads.
-    return AttentionTile(32, 8 if fp8 and not target.has_fp8 else 16, 3, 2)
+    if not target.has_fp8:  # before SM89, 32 keys by 16 heads run out of registers
+        return AttentionTile(32, 8, 3, 2) if fp8 else AttentionTile(16, 16, 3, 2)
+    return AttentionTile(32, 16, 3, 2)
 
 
 def sparse_attention(
