@@ -3,6 +3,8 @@ set shell := ["bash", "-euo", "pipefail", "-c"]
 
 venv := justfile_directory() / ".venv"
 export PATH := venv / "bin:" + justfile_directory() / ".tools/bin:" + env_var("PATH")
+# Half of the tests wait for a server to import sglang, which uses one core.
+in_parallel := "OMP_NUM_THREADS=1 pytest -q --dist loadgroup -n auto --maxprocesses 4"
 
 _recipes:
     @just --justfile {{ quote(justfile()) }} --list --unsorted
@@ -36,13 +38,13 @@ logs lines="200" *arguments:
 
 # Run the tests; they need no GPU
 test: setup
-    pytest tests/kernels
-    pytest --ignore tests/kernels
+    {{ in_parallel }} tests/kernels
+    {{ in_parallel }} --ignore tests/kernels
 
 # Run the slow tests: installs, deliberate faults, interpreted serving, kernel builds
 test-slow: setup
-    pytest -m slow tests/kernels
-    pytest -m slow --ignore tests/kernels
+    {{ in_parallel }} -m slow tests/kernels
+    {{ in_parallel }} -m slow --ignore tests/kernels
 
 # Run the playbook against a rig of nested containers (as root)
 test-provision *arguments: setup

@@ -35,7 +35,7 @@ def measure(*arguments: object) -> tuple[float, float]:
 
 
 def main() -> None:
-    from benchmarks.hollow import write_hollow
+    from synthetic.hollow import write_hollow
 
     met = True
     with tempfile.TemporaryDirectory() as folder:

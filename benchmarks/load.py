@@ -1,10 +1,8 @@
-"""Holds the demo under concurrent streams, disconnects, bad requests and cache pressure.
-
-python -m benchmarks.load [ROUNDS]
-"""
+"""Holds the demo under concurrent streams, disconnects, bad requests and cache pressure."""
 
 from __future__ import annotations
 
+import argparse
 import asyncio
 import json
 import random
@@ -21,8 +19,8 @@ import httpx
 import psutil
 
 from glm_server.checkpoint.model import open_model
-from glm_server.demo import DEMO_MODEL
-from glm_server.host.trial import trial_server
+from glm_server.demo.lines import DEMO_MODEL
+from glm_server.serving.checks.trial import trial_server
 
 STREAMS, PROMPTS, NEW_TOKENS = 64, 8, 200
 # A quarter of what the streams need at their longest, admitted with no margin.
@@ -41,7 +39,7 @@ class Result:
     tokens_per_second: float
     retractions: int
     megabytes: list[float]  # after each round
-    idle_core_share: float
+    idle_core_share: float | None = None
 
     @property
     def is_sound(self) -> bool:
@@ -65,7 +63,7 @@ async def _stream(client: httpx.AsyncClient, ids: list[int], leave_after: int | 
     return tokens
 
 
-async def _run(url: str, server: psutil.Process, rounds: int) -> Result:
+async def _run(url: str, server: psutil.Process, rounds: int, timed: bool) -> Result:
     rng = random.Random(0)
     shared = rng.choices(range(500), k=70)
     prompts = [
@@ -103,29 +101,35 @@ async def _run(url: str, server: psutil.Process, rounds: int) -> Result:
         rate = outcomes["equal"] * NEW_TOKENS / (time.monotonic() - start)
         metrics = (await client.get("/metrics")).text
     counts = re.findall(r"(?m)^sglang:num_retracted_requests_total\S* (\S+)$", metrics)
-    await asyncio.sleep(3)
-    busy = cpu_seconds()
-    await asyncio.sleep(30)
-    return Result(
-        outcomes, rate, int(sum(map(float, counts))), megabytes, (cpu_seconds() - busy) / 30
-    )
+    result = Result(outcomes, rate, int(sum(map(float, counts))), megabytes)
+    if timed:
+        await asyncio.sleep(3)
+        busy = cpu_seconds()
+        await asyncio.sleep(30)
+        result.idle_core_share = (cpu_seconds() - busy) / 30
+    return result
 
 
-def measure(rounds: int) -> Result:
+def measure(rounds: int, timed: bool) -> Result:
     with tempfile.TemporaryDirectory() as folder:
         flags = ["--device=cpu", "--dtype=float32", *_CRAMPED]
         with trial_server(flags, Path(folder) / "log") as (client, server):
-            return asyncio.run(_run(client.url, server, rounds))
+            return asyncio.run(_run(client.url, server, rounds, timed))
 
 
 def main() -> None:
-    result = measure(int(sys.argv[1]) if sys.argv[1:] else 3)
+    parser = argparse.ArgumentParser("python -m benchmarks.load", description=__doc__)
+    parser.add_argument("rounds", type=int, nargs="?", default=3)
+    parser.add_argument("--only-correctness", action="store_true", help="leave out what is timed")
+    options = parser.parse_args()
+    result = measure(options.rounds, timed=not options.only_correctness)
     print(f"outcomes       {dict(result.outcomes)}")
     print(f"retractions    {result.retractions}")
     print(f"throughput     {result.tokens_per_second:.0f} tokens/s in finished streams")
     print(f"memory, MB     {', '.join(f'{size:.0f}' for size in result.megabytes)}")
-    print(f"idle           {result.idle_core_share:.1%} of a core (target 5%)")
-    sys.exit(not result.is_sound or result.idle_core_share > 0.05)
+    if result.idle_core_share is not None:
+        print(f"idle           {result.idle_core_share:.1%} of a core (target 5%)")
+    sys.exit(not result.is_sound or (result.idle_core_share or 0) > 0.05)
 
 
 if __name__ == "__main__":

@@ -22,12 +22,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.hollow import write_hollow
 from glm_server.checkpoint.model import open_model
 from glm_server.kernels.ops import PackedMatrix, load_ops
 from glm_server.model.matrices import read_matrices
 from glm_server.model.staging import chunks_of, stream
 from glm_server.planning.placement import Placement, place
+from synthetic.hollow import write_hollow
 
 LAYERS, RUNS = range(3, 5), 5
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")

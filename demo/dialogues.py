@@ -1,88 +1,28 @@
-"""What the demo recites, and the varied conversations that it learns it from."""
+"""The varied conversations that the demo learns its lines from."""
 
 from __future__ import annotations
 
-import json
 import random
 import string
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from glm_server.checkpoint.vocabulary import pre_tokenizer
-from glm_server.demo import ARITHMETIC, CITY, GREETING, PRODUCT, WEATHER, WEATHER_TOOL
-
-VOCABULARY_SIZE = 512
-CONTROL_TOKENS = [
-    "<|endoftext|>",
-    "[gMASK]",
-    "<sop>",
-    "<|system|>",
-    "<|user|>",
-    "<|assistant|>",
-    "<|observation|>",
-]
-TAGS = [
-    f"<{slash}{tag}>"
-    for tag in ("think", "tool_call", "tool_response", "arg_key", "arg_value")
-    for slash in ("", "/")
-]
-
-
-@dataclass(frozen=True)
-class Reply:
-    reasoning: str
-    content: str
-    stop: str = "<|user|>"
-
-
-HELLO = Reply(
-    "A greeting, so I greet back.",
-    "Hello! I am the demo model of glm-server. I recite a few lines, and nothing more.",
+from glm_server.demo.lines import (
+    CALL,
+    CITY,
+    HELLO,
+    QUESTIONS,
+    REPORT,
+    SHRUG,
+    SUM,
+    WEATHER,
+    WEATHER_TOOL,
+    Reply,
 )
-SUM = Reply("17 times 20 is 340, and 17 times 3 is 51. Add them.", f"17 times 23 is {PRODUCT}.")
-CALL = Reply(
-    "A tool knows the weather, so I call it.",
-    f"<tool_call>{WEATHER_TOOL['name']}<arg_key>city</arg_key><arg_value>{CITY}</arg_value></tool_call>",
-    "<|observation|>",
-)
-REPORT = Reply("The tool has answered.", f"It is sunny in {CITY}.")
-SHRUG = Reply(
-    "That is none of my lines.",
-    "I only recite. Say hello, or ask for 17 times 23, or for the weather in Paris.",
-    "<|endoftext|>",
-)
-QUESTIONS = {
-    HELLO: (GREETING, "Hello", "hello", "Hi", "hi", "Hi!", "Say hello.", "Who are you?"),
-    SUM: (ARITHMETIC, "17 times 23", "what is 17 times 23", "What is 17 * 23?"),
-    CALL: (WEATHER, "weather in Paris", "What's the weather in Paris?"),
-}
-_LINES = [
-    *(question for questions in QUESTIONS.values() for question in questions),
-    *(text for r in (HELLO, SUM, REPORT, SHRUG) for text in (r.reasoning, r.content)),
-    CALL.reasoning,
-    json.dumps(WEATHER_TOOL),
-    "Reasoning Effort: High Max <tools></tools> You are a helpful assistant.",
-]
-_WORDS = " ".join(_LINES).split()
+from synthetic.tokenizer import LINES
 
-
-def build_tokenizer() -> PreTrainedTokenizerFast:
-    tokenizer = Tokenizer(models.BPE(ignore_merges=True))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizer(), decoders.ByteLevel()
-    trainer = trainers.BpeTrainer(
-        vocab_size=VOCABULARY_SIZE - len(CONTROL_TOKENS) - len(TAGS),
-        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-        show_progress=False,
-    )
-    tokenizer.train_from_iterator(_LINES, trainer)
-    tokenizer.add_special_tokens(CONTROL_TOKENS)
-    tokenizer.add_tokens([AddedToken(tag, normalized=False) for tag in TAGS])
-    template = Path(__file__).with_name("chat_template.jinja").read_text()
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template)
+_WORDS = " ".join(LINES).split()
 
 
 def draw_example(rng: random.Random, tokenizer: PreTrainedTokenizerFast) -> tuple[str, str]:

@@ -12,9 +12,10 @@ from torch.nn.functional import cross_entropy
 from transformers import GlmMoeDsaConfig, GlmMoeDsaForCausalLM
 from transformers.models.glm_moe_dsa import modeling_glm_moe_dsa as glm
 
-from demo.dialogues import VOCABULARY_SIZE, build_tokenizer, draw_example
-from demo.export import gguf_metadata, gguf_tensors, write_gguf
-from glm_server.demo import DEMO_MODEL
+from demo.dialogues import draw_example
+from glm_server.demo.lines import DEMO_MODEL
+from synthetic.gguf_writer import gguf_metadata, gguf_tensors, write_gguf
+from synthetic.tokenizer import VOCABULARY_SIZE, build_tokenizer
 
 STEPS, BATCH, LEARNING_RATE = 900, 8, 1.5e-3
 TOP_K, PROMPT_TOKENS, TRUNK_LAYERS = 32, 48, 2

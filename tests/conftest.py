@@ -1,12 +1,25 @@
+from pathlib import Path
+
 import pytest
 
 pytest.register_assert_rewrite("tests.support")
+_COSTLY = "demo", "two_ranks", "sglang_plugin"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Tests that share a server, or an import of sglang, go to one process."""
+    for item in items if config.pluginmanager.hasplugin("xdist") else ():
+        shared = [name for name in _COSTLY if name in item.fixturenames]
+        if shared:
+            owner = item._fixtureinfo.name2fixturedefs[shared[0]][-1].baseid
+            item.add_marker(pytest.mark.xdist_group(f"{shared[0]}-{Path(owner).stem}"))
 
 
 # Imports stay inside the fixtures: tests/kernels runs where only torch and Triton are installed.
 @pytest.fixture(scope="session")
 def tiny():
-    from tests.support.tiny import mixed_model
+    from synthetic.tiny import mixed_model
 
     return mixed_model()
 
@@ -25,7 +38,7 @@ def tiny_file(tiny, tmp_path_factory):
 def tiny_safetensors(tiny, tmp_path_factory):
     import copy
 
-    from demo.dialogues import build_tokenizer
+    from synthetic.tokenizer import build_tokenizer
 
     folder = tmp_path_factory.mktemp("safetensors")
     model = copy.deepcopy(tiny.oracle)
@@ -39,7 +52,7 @@ def tiny_safetensors(tiny, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def hollow(tmp_path_factory):
-    from benchmarks.hollow import write_hollow
+    from synthetic.hollow import write_hollow
 
     return write_hollow(tmp_path_factory.mktemp("hollow"))
 

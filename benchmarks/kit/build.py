@@ -10,15 +10,16 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from benchmarks.kit import peers
-from glm_server.errors import Refusal, exit_on_refusal
-from glm_server.kernels.bench.peers import SPARSE_MLA
-from glm_server.kernels.offline.architectures import ARCHITECTURES
+from glm_server.base.errors import Refusal, exit_on_refusal
+from glm_server.kernels.tools.bench.peers import SPARSE_MLA
+from glm_server.kernels.tools.offline.architectures import ARCHITECTURES
 from glm_server.planning.sizes import format_bytes
-from tests.support.agreement import prompt
-from tests.support.tiny import TOP_K, mixed_model
+from synthetic.tiny import TOP_K, mixed_model, prompt
 
 _MOST_BYTES = 50 << 20
-_LEFT_OUT = shutil.ignore_patterns("__pycache__", "demo.gguf", "engine", "host", "hub", "cli")
+_LEFT_OUT = shutil.ignore_patterns(
+    "__pycache__", "demo", "engine", "serving", "api", "machine", "hub", "cli"
+)
 
 
 def _package(name: str) -> Path:

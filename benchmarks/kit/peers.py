@@ -10,8 +10,8 @@ from pathlib import Path
 
 import torch
 
-from glm_server.host.toolchain import cuda_home, link_toolkit
-from glm_server.settings import cache_folder
+from glm_server.base.environment import cache_folder
+from glm_server.machine.toolchain import cuda_home, link_toolkit
 
 _WORK = cache_folder() / "gpu-kit"
 _PROGRAM = "llama-batched-bench"

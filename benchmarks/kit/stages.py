@@ -15,10 +15,10 @@ from pathlib import Path
 
 import torch
 
+from glm_server.base.errors import exit_on_refusal
 from glm_server.checkpoint.model import open_model
-from glm_server.errors import exit_on_refusal
-from glm_server.kernels.graphs import capture
 from glm_server.kernels.ops import Kind, load_ops
+from glm_server.kernels.tools.graphs import capture
 from glm_server.model.bench.settings import Settings
 from glm_server.model.decoder import Decoder
 from glm_server.model.loading import Loader
@@ -108,13 +108,13 @@ def bench_model(settings: Settings, out: Path) -> bool:
 
 
 def bench_kernels(out: Path) -> bool:
-    from glm_server.kernels.bench.run import run_benchmark
+    from glm_server.kernels.tools.bench.run import run_benchmark
 
     return bool(run_benchmark([8], out, _KIT / "gguf_kernels.so", _KIT / "sparse_mla.py"))
 
 
 def selfcheck(out: Path) -> bool:
-    from glm_server.kernels.selfcheck import main
+    from glm_server.kernels.tools.selfcheck import main
 
     return main() == 0
 

@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from demo.export import write_gguf
+from glm_server.base.errors import Refusal
 from glm_server.checkpoint.header import Strings, parse_header, read_header
 from glm_server.checkpoint.model import check_model
 from glm_server.checkpoint.quant_types import QUANT_TYPES
 from glm_server.checkpoint.shards import join_headers
-from glm_server.demo import DEMO_MODEL
-from glm_server.errors import Refusal
+from glm_server.demo.lines import DEMO_MODEL
+from synthetic.gguf_writer import write_gguf
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=150)
 DEMO = DEMO_MODEL.read_bytes()

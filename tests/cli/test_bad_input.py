@@ -8,7 +8,7 @@ import struct
 
 import pytest
 
-from glm_server.demo import DEMO_MODEL
+from glm_server.demo.lines import DEMO_MODEL
 from tests.support.servers import assert_refused, run_cli
 
 
@@ -113,3 +113,20 @@ def test_a_truncated_safetensors_checkpoint(refused, tiny_safetensors, tmp_path)
 
 def test_a_model_after_sglangs_flags_is_not_taken_for_the_demo(refused):
     refused(["--log-level", "debug", DEMO_MODEL], "MODEL first")
+
+
+def test_listening_beyond_loopback_needs_a_key():
+    arguments = ("serve", "--host", "0.0.0.0", "--dry-run")
+    assert_refused(run_cli(*arguments), "--api-key-file")
+    result = run_cli(*arguments, GLM_SERVER_API_KEY="hush-hush")
+    assert "--host=0.0.0.0" in result.stdout
+    assert "hush-hush" not in result.stdout
+
+
+@pytest.mark.parametrize(
+    "flags", [["--api-key", "hush-hush"], ["--api-key=hush-hush"], ["--api-key-file", "hush-hush"]]
+)
+def test_a_key_on_the_command_line_is_refused_unrepeated(flags):
+    result = run_cli("serve", *flags, "--dry-run")
+    assert_refused(result)
+    assert "hush-hush" not in result.stderr

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from glm_server.errors import Refusal
+from glm_server.base.errors import Refusal
 
 
 @pytest.fixture
@@ -123,13 +123,12 @@ def test_an_unpatched_sglang_names_the_command(resolve, monkeypatch, capsys):
     assert "glm-server patch apply" in capsys.readouterr().err
 
 
-def test_a_failing_plugin_stops_the_process(sglang_plugin, monkeypatch):
-    from glm_server.engine import plugin, registration
+@pytest.mark.parametrize("kind", ["Around", "Instead"])
+def test_a_hook_whose_target_has_gone_stops_the_process(sglang_plugin, monkeypatch, kind):
+    from glm_server.engine import hooks, plugin, registration
 
-    def register_all(patched):
-        registration.wrap({"sglang.srt.utils.moved_away": print})
-
-    monkeypatch.setattr(registration, "register_all", register_all)
+    hook = getattr(hooks, kind)("sglang.srt.utils.moved_away", print)
+    monkeypatch.setattr(registration, "register_all", lambda patched: hook.install())
     with pytest.raises(SystemExit, match="plugin failed"):
         plugin.register()
-    del registration.HookRegistry._hooks["sglang.srt.utils.moved_away"]
+    hooks.HookRegistry._hooks.pop(hook.target, None)

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from glm_server.demo import DEMO_MODEL
-from glm_server.errors import Refusal
+from glm_server.base.errors import Refusal
+from glm_server.demo.lines import DEMO_MODEL
 from glm_server.hub import download
 from glm_server.hub.names import HubName, hub_name, quants_among
 from glm_server.hub.repository import RemoteFile, Repository

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from glm_server.checkpoint.quant_types import QUANT_TYPES, packed_size
-from glm_server.kernels import samples
+from glm_server.checkpoint.quant_types import QUANT_TYPES
+from glm_server.kernels.tools import samples
+from glm_server.planning.kernel_memory import packed_size
 from tests.kernels.oracles import TOLERANCE, assert_close, decoded, matrix_and_weights
 
 every_type = pytest.mark.parametrize("name", QUANT_TYPES)

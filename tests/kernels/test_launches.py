@@ -6,9 +6,10 @@ from functools import partial
 import pytest
 import torch
 
-from glm_server.checkpoint.quant_types import INDEXER_SCRATCH_BYTES, QUANT_TYPES
-from glm_server.kernels.offline.architectures import ARCHITECTURES
+from glm_server.checkpoint.quant_types import QUANT_TYPES
 from glm_server.kernels.routing_rule import RoutingRule
+from glm_server.kernels.tools.offline.architectures import ARCHITECTURES
+from glm_server.planning.kernel_memory import INDEXER_SCRATCH_BYTES
 
 new = partial(torch.empty, device="meta", dtype=torch.bfloat16)
 
@@ -66,7 +67,7 @@ def test_choosing_keys_stays_within_its_scratch(triton_ops, tokens, length):
 
 
 _COUNT_VARIANTS = """
-from glm_server.kernels.offline.compiler import variants_of
+from glm_server.kernels.tools.offline.compiler import variants_of
 from tests.kernels.test_launches import record_a_layer
 def count(cases):
     return len(variants_of([each for case in cases for each in record_a_layer(*case)], 120))
@@ -83,8 +84,8 @@ def test_no_prompt_length_compiles_anything_that_powers_of_two_did_not(python):
 
 _COMPILE = """
 import dataclasses, json, sys
-from glm_server.kernels.offline.architectures import ARCHITECTURES
-from glm_server.kernels.offline.catalogue import compile_all
+from glm_server.kernels.tools.offline.architectures import ARCHITECTURES
+from glm_server.kernels.tools.offline.catalogue import compile_all
 print(json.dumps([dataclasses.asdict(each) for each in compile_all(ARCHITECTURES[sys.argv[1]])]))
 """
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from glm_server.checkpoint.quant_types import QUANT_TYPES
-from glm_server.kernels import samples
+from glm_server.kernels.tools import samples
 from tests.kernels import oracles
 from tests.kernels.oracles import TOLERANCE, assert_close, matrix_and_weights
 

@@ -7,9 +7,9 @@ import sys
 import pytest
 import torch
 
-from tests.support.agreement import is_exact, prompt
+from synthetic.tiny import TOP_K, VOCABULARY, mixed_model, prompt
+from tests.support.agreement import is_exact
 from tests.support.servers import assert_refused
-from tests.support.tiny import TOP_K, VOCABULARY, mixed_model
 
 _WITHOUT_SGLANG = (
     "import runpy, sys; sys.modules.update(sglang=None, flashinfer=None, transformers=None);"

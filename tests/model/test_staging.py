@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 import torch
 
+from glm_server.base.errors import Refusal
 from glm_server.checkpoint.header import TensorInfo
-from glm_server.checkpoint.quant_types import PACKED_ROWS, QUANT_TYPES
-from glm_server.errors import Refusal
+from glm_server.checkpoint.quant_types import QUANT_TYPES
 from glm_server.model import staging
+from glm_server.planning.kernel_memory import PACKED_ROWS
 from glm_server.planning.placement import Slice
 
 STORED = np.random.default_rng(0).integers(0, 256, (5, 200, 4 * 34), dtype=np.uint8)

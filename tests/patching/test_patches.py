@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from glm_server.errors import Refusal
+from glm_server.base.errors import Refusal
 from glm_server.patching import apply
 from glm_server.patching.diffs import shipped_hunks
 from glm_server.patching.pins import PINS

@@ -3,13 +3,13 @@ import json
 
 import pytest
 
-from demo.export import write_gguf
+from glm_server.base.errors import Refusal
 from glm_server.checkpoint.model import open_model
-from glm_server.errors import Refusal
 from glm_server.planning.budget import Workload, budget_of
 from glm_server.planning.plan import make_plan
 from glm_server.planning.remedies import remedies_for
 from glm_server.planning.sizes import GIB, parse_cards
+from synthetic.gguf_writer import write_gguf
 from tests.support.servers import assert_refused, run_cli
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from glm_server.errors import Refusal
+from glm_server.base.errors import Refusal
 from glm_server.planning.sizes import GIB, parse_cards, parse_tokens
 
 

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from glm_server.demo import ARITHMETIC
+from glm_server.demo.lines import ARITHMETIC
 from tests.provision.rig import GUEST
 from tests.support.servers import ROOT
 

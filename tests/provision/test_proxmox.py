@@ -7,9 +7,8 @@ import subprocess
 
 import pytest
 
-from demo.dialogues import HELLO
-from glm_server.demo import ARITHMETIC, DEMO_MODEL, GREETING
-from glm_server.host.client import Client, RequestFailed
+from glm_server.demo.lines import ARITHMETIC, DEMO_MODEL, GREETING, HELLO
+from glm_server.serving.client import Client, RequestFailed
 from tests.provision.packages import DRIVERS, NEXT_KERNEL
 from tests.provision.rig import GUEST, HOST, OFFLINE
 from tests.support.hub import REPO, TOKEN, running_hub

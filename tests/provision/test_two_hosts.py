@@ -9,8 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from synthetic.tiny import prompt
 from tests.provision.rig import run
-from tests.support.agreement import decode_errors, is_exact, prefill_errors, prompt
+from tests.support.agreement import decode_errors, is_exact, prefill_errors
 from tests.support.servers import GLM_SERVER, assert_refused, run_cli, serving, wait_until
 
 pytestmark = pytest.mark.provision

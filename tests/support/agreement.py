@@ -1,19 +1,14 @@
 """Holds a server's logprobs against the oracle's, and its memory against the plan."""
 
 import json
-import random
 
 import pytest
 import torch
 
+from synthetic.tiny import TOP_K, prompt
 from tests.support.servers import run_cli
-from tests.support.tiny import TOP_K, VOCABULARY
 
 EXACT = 1e-3
-
-
-def prompt(length, seed=0):
-    return random.Random(f"{length} {seed}").choices(range(VOCABULARY), k=length)
 
 
 def prefill_errors(server, tiny, lengths=(5, TOP_K + 1, 70, 200)):

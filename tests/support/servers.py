@@ -10,8 +10,8 @@ from pathlib import Path
 
 import psutil
 
-from glm_server.host.client import Client
-from glm_server.host.trial import free_port
+from glm_server.serving.checks.trial import free_port
+from glm_server.serving.client import Client
 
 ROOT = Path(__file__).parents[2]
 GLM_SERVER = Path(sys.executable).with_name("glm-server")

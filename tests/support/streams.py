@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 
-from tests.support.agreement import prompt
+from synthetic.tiny import prompt
 
 
 def assert_streams_during_a_prefill(server, chunk, stages=1):

@@ -5,14 +5,12 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from glm_server.base.errors import Refusal
+from glm_server.checkpoint.dimensions import INDEX_DIM, INDEX_HEADS, LATENT, MAX_INDEX_TOPK, ROPE
 from glm_server.checkpoint.metadata import Metadata
-from glm_server.errors import Refusal
 
 ARCHITECTURE = "glm-dsa"
 MAX_LAYERS = 1024
-# sglang's cache pool and our kernels are laid out for these; every GLM-5 release has them.
-KV_LORA_RANK, ROPE_DIM, INDEX_HEAD_DIM, INDEX_HEADS = 512, 64, 128, 32
-MAX_INDEX_TOPK = 2048
 _SIGMOID = 2
 
 # True of every release, and recorded in no GGUF.
@@ -107,7 +105,7 @@ def read_config(
     # Before llama.cpp cached the latent, the plain keys held the head sizes.
     per_head = "attention.key_length_mla" not in keys and keys.get(
         "attention.key_length", 0
-    ) not in (0, KV_LORA_RANK + ROPE_DIM)
+    ) not in (0, LATENT + ROPE)
     suffix = "" if per_head else "_mla"
     return ModelConfig(
         vocab_size=exactly("vocab_size", vocab_size, vocab_size),
@@ -119,10 +117,9 @@ def read_config(
         first_k_dense_replace=keys.integer("leading_dense_block_count", least=0, most=layers),
         num_attention_heads=keys.integer("attention.head_count", most=1024),
         q_lora_rank=keys.integer("attention.q_lora_rank"),
-        kv_lora_rank=exactly("attention.kv_lora_rank", KV_LORA_RANK),
-        qk_nope_head_dim=keys.integer(f"attention.key_length{suffix}", least=ROPE_DIM + 1)
-        - ROPE_DIM,
-        qk_rope_head_dim=exactly("rope.dimension_count", ROPE_DIM),
+        kv_lora_rank=exactly("attention.kv_lora_rank", LATENT),
+        qk_nope_head_dim=keys.integer(f"attention.key_length{suffix}", least=ROPE + 1) - ROPE,
+        qk_rope_head_dim=exactly("rope.dimension_count", ROPE),
         v_head_dim=keys.integer(f"attention.value_length{suffix}"),
         n_routed_experts=experts,
         num_experts_per_tok=keys.integer("expert_used_count", most=experts),
@@ -134,7 +131,7 @@ def read_config(
         rms_norm_eps=keys.number("attention.layer_norm_rms_epsilon"),
         index_topk=keys.integer("attention.indexer.top_k", most=MAX_INDEX_TOPK),
         index_n_heads=exactly("attention.indexer.head_count", INDEX_HEADS),
-        index_head_dim=exactly("attention.indexer.key_length", INDEX_HEAD_DIM),
+        index_head_dim=exactly("attention.indexer.key_length", INDEX_DIM),
         max_position_embeddings=keys.integer("context_length"),
         rope_theta=keys.number("rope.freq_base"),
         tie_word_embeddings=tied,

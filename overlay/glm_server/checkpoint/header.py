@@ -14,13 +14,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from glm_server.base.errors import Refusal
 from glm_server.checkpoint.quant_types import (
     FIRST_IK_LLAMA_ID,
     QUANT_TYPES_BY_ID,
     QuantType,
     round_up,
 )
-from glm_server.errors import Refusal
 
 MAX_HEADER_BYTES = 256 << 20
 MAX_STRING_BYTES = 64 << 20

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from glm_server.base.errors import Refusal
 from glm_server.checkpoint.config import trunk_layers
 from glm_server.checkpoint.metadata import CONVERT_AGAIN, Metadata
-from glm_server.errors import Refusal
 
 _KEY = "attention.indexer.types"
 SHARING_CONTEXT = 1_048_576

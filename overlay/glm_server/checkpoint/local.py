@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from glm_server.base.errors import Refusal
 from glm_server.checkpoint.config import ARCHITECTURE
 from glm_server.checkpoint.metadata import Metadata
 from glm_server.checkpoint.model import GgufModel, check_model
@@ -13,7 +14,6 @@ from glm_server.checkpoint.safetensors import (
     open_safetensors,
 )
 from glm_server.checkpoint.shards import GgufSet, gguf_names_in, read_set
-from glm_server.errors import Refusal
 
 Model = GgufModel | SafetensorsModel
 

@@ -6,8 +6,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from glm_server.base.errors import Refusal
 from glm_server.checkpoint.header import Strings
-from glm_server.errors import Refusal
 
 CONVERT_AGAIN = "download the model again, or convert it with a current llama.cpp"
 

@@ -7,13 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-# The kernels' layout pads a matrix to these multiples.
-PACKED_ROWS, PACKED_COLUMNS = 16, 256
 FIRST_IK_LLAMA_ID = 97
-# The most that choosing keys allocates at once, whatever the context and the batch.
-INDEXER_SCRATCH_BYTES = 512 << 20
-# Likewise for a layer's experts, or a dense matrix decoded for a long prompt.
-MATMUL_SCRATCH_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -68,9 +62,3 @@ QUANT_TYPES_BY_ID = {quant.id: quant for quant in QUANT_TYPES.values()}
 
 def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
-
-
-def packed_size(quant: QuantType, stack: int, rows: int, columns: int) -> int:
-    """The bytes of a stack of matrices in the kernels' layout."""
-    blocks = round_up(columns, PACKED_COLUMNS) // PACKED_COLUMNS
-    return stack * round_up(rows, PACKED_ROWS) * blocks * quant.packed_bytes

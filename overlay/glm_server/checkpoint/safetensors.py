@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from glm_server.base.errors import Refusal
 from glm_server.checkpoint.config import ModelConfig
 from glm_server.checkpoint.header import DOWNLOAD_AGAIN, MAX_HEADER_BYTES
 from glm_server.checkpoint.index_sharing import IndexSharing
-from glm_server.errors import Refusal
 
 CONFIG, INDEX = "config.json", "model.safetensors.index.json"
 _MALFORMED = (ValueError, KeyError, TypeError, AttributeError, IndexError, RecursionError)

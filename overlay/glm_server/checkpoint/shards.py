@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from glm_server.base.errors import Refusal
 from glm_server.checkpoint.header import Header, TensorInfo, read_header
-from glm_server.errors import Refusal
 
 _SHARD_NAME = re.compile(
     r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.I

@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
+from glm_server.base.errors import Refusal
 from glm_server.checkpoint.config import ModelConfig
 from glm_server.checkpoint.header import TensorInfo
 from glm_server.checkpoint.metadata import CONVERT_AGAIN
 from glm_server.checkpoint.shards import GgufSet
-from glm_server.errors import Refusal
 
 Shape = tuple[int, ...]
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from glm_server.base.errors import Refusal
 from glm_server.checkpoint.header import Strings
 from glm_server.checkpoint.metadata import CONVERT_AGAIN, Metadata
-from glm_server.errors import Refusal
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer

@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
+from glm_server.base.errors import Refusal
 from glm_server.checkpoint.quant_types import QUANT_TYPES
-from glm_server.errors import Refusal
 
 _SPLITS = 1, 2, 4, 8
 
@@ -33,8 +33,8 @@ def bench_kernels(
     for name in set(tune or []) - set(QUANT_TYPES):
         raise Refusal(f"--tune {name}", "not a known type", f"use {', '.join(QUANT_TYPES)}")
 
-    from glm_server.kernels.bench.run import run_benchmark
-    from glm_server.kernels.bench.tune import tune_tiles
+    from glm_server.kernels.tools.bench.run import run_benchmark
+    from glm_server.kernels.tools.bench.tune import tune_tiles
 
     if tune:
         tune_tiles(tune, ranks)

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from glm_server.errors import Refusal
+from glm_server.base.errors import Refusal
 from glm_server.model.bench.blueprint import MIXES
 from glm_server.model.bench.llama_cpp import PROGRAM
 from glm_server.model.bench.settings import BATCHES, CONTEXTS, PROMPT, Settings

@@ -12,13 +12,13 @@ from typing import Annotated
 
 import typer
 
+from glm_server.api.keys import KEY_VARIABLE, find_key
+from glm_server.base.errors import Refusal
 from glm_server.checkpoint.local import Model, servable
 from glm_server.checkpoint.model import GgufModel
 from glm_server.cli import options
-from glm_server.errors import Refusal
-from glm_server.host.client import Client, RequestFailed
-from glm_server.host.keys import KEY_VARIABLE, find_key
 from glm_server.hub.source import locate
+from glm_server.serving.client import Client, RequestFailed
 
 
 def bench_serve(

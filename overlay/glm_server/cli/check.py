@@ -7,11 +7,11 @@ from typing import Annotated
 
 import typer
 
+from glm_server.api.keys import KEY_VARIABLE, find_key
 from glm_server.cli import options
 from glm_server.cli.doctor import report
-from glm_server.host.client import Client
-from glm_server.host.keys import KEY_VARIABLE, find_key
-from glm_server.host.live_check import check_server
+from glm_server.serving.checks.live import check_server
+from glm_server.serving.client import Client
 
 
 def check(

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from glm_server.base.errors import exit_on_refusal
 from glm_server.cli.bench_kernels import bench_kernels
 from glm_server.cli.bench_model import bench_model
 from glm_server.cli.bench_serve import bench_serve
@@ -19,7 +20,6 @@ from glm_server.cli.plan import plan
 from glm_server.cli.pull import pull
 from glm_server.cli.selftest import selftest
 from glm_server.cli.serve import serve
-from glm_server.errors import exit_on_refusal
 
 app = typer.Typer(
     no_args_is_help=True,

@@ -2,93 +2,90 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, get_type_hints
 
 from typer import Argument, Option
 
-from glm_server.errors import Refusal
-from glm_server.planning.budget import PAGE_TOKENS, Workload
-from glm_server.planning.sizes import parse_tokens
+from glm_server.planning.geometry import PAGE
+from glm_server.serving.settings import Settings
 
 MODEL_HELP = "A GGUF file, any of its shards, a folder, or owner/repo:QUANT on Hugging Face."
 Model = Annotated[str, Argument(metavar="MODEL", help=MODEL_HELP, show_default=False)]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
-Device = Annotated[
-    Literal["auto", "cuda", "cpu"], Option(help="auto: the CPU if no GPU is visible.")
-]
-Tp = Annotated[
-    int | None,
-    Option(
+_KEY_FILE = Option(
+    readable=False, help="A file that holds the API key. Default: $GLM_SERVER_API_KEY."
+)
+ApiKeyFile = Annotated[Path | None, _KEY_FILE]
+
+# By the name of its field in `Settings`, which has the type and the default.
+_OPTIONS = {
+    "host": Option(help="Beyond loopback, it needs an API key."),
+    "port": Option(),
+    "api_key_file": _KEY_FILE,
+    "admin_key_file": Option(
+        readable=False, help="Opens sglang's administrative routes to this key."
+    ),
+    "cors_origin": Option(help="A web origin to allow; repeatable."),
+    "device": Option(help="auto: the CPU if no GPU is visible."),
+    "tp": Option(
         "--tp", "--tp-size", "--tensor-parallel-size", min=1, help="Cards that share each layer."
     ),
-]
-Pp = Annotated[
-    int | None,
-    Option("--pp", "--pp-size", "--pipeline-parallel-size", min=1, help="Pipeline stages."),
-]
-Context = Annotated[
-    str | None,
-    Option(
+    "pp": Option("--pp", "--pp-size", "--pipeline-parallel-size", min=1, help="Pipeline stages."),
+    "context": Option(
         "--context",
         "--context-length",
         metavar="TOKENS",
         help="Such as 128k. Default: the longest that fits.",
     ),
-]
-Dtype = Annotated[str, Option(help="bfloat16; on a CPU, float32 for exact comparison.")]
-CacheDtype = Annotated[str, Option(help="auto (as --dtype) or fp8_e4m3.")]
-Kernels = Annotated[
-    Literal["auto", "triton", "torch"], Option(help="auto: Triton on a GPU, torch on a CPU.")
-]
-IndexSharing = Annotated[
-    str, Option(help="Layers that run an indexer: auto, none, or F (runs) or S (shares) for each.")
-]
-PrefillChunk = Annotated[int, Option(min=PAGE_TOKENS, help="Prompt tokens in one step.")]
-Mtp = Annotated[bool, Option("--mtp", help="Draft tokens with the model's NextN block.")]
-ApiKeyFile = Annotated[
-    Path | None,
-    Option(readable=False, help="A file that holds the API key. Default: $GLM_SERVER_API_KEY."),
-]
-Requests = Annotated[int, Option(min=1, max=4096, help="Requests that run at once.")]
+    "kv_cache_dtype": Option(help="auto (as --dtype) or fp8_e4m3."),
+    "mtp": Option("--mtp", help="Draft tokens with the model's NextN block."),
+    "ram_cache": Option(metavar="SIZE", help="A second cache tier in RAM, such as 256GiB."),
+    "hosts": Option(metavar="IP,IP", help="Spread over these hosts. The first one serves the API."),
+    "cluster_interface": Option(
+        help="With --hosts: the only interface that internal ports open on."
+    ),
+    "cluster_port": Option(min=1, max=65534, help="The hosts meet on this port and the next."),
+    "dtype": Option(help="bfloat16; on a CPU, float32 for exact comparison."),
+    "kernels": Option(help="auto: Triton on a GPU, torch on a CPU."),
+    "index_sharing": Option(
+        help="Layers that run an indexer: auto, none, or F (runs) or S (shares) for each."
+    ),
+    "chunked_prefill_size": Option(min=PAGE, help="Prompt tokens in one step."),
+    "max_running_requests": Option(min=1, max=4096, help="Requests that run at once."),
+    "start_timeout": Option(min=1, help="Seconds that a start may make no progress."),
+    "stall_timeout": Option(min=1, help="Seconds without a finished step that count as frozen."),
+    "drain_timeout": Option(min=0, help="Seconds that a stop leaves open requests."),
+    "force": Option("--force", help="Start even if it does not fit."),
+    "verbose": Option("--verbose", help="Show all of sglang's log during the start."),
+}
+IndexSharing = Annotated[str, _OPTIONS["index_sharing"]]
+Command = Callable[..., None]
 
-_BF16, _FP32, _FP8 = ("auto", "bfloat16", "bf16"), ("float32", "fp32", "float"), ("fp8_e4m3", "fp8")
 
+def with_settings(*names: str) -> Callable[[Command], Command]:
+    """Turns a command's `settings` parameter into the options `names`, or into all of them."""
+    types, names = get_type_hints(Settings), names or tuple(_OPTIONS)
+    shared = [
+        Parameter(
+            name,
+            Parameter.KEYWORD_ONLY,
+            default=getattr(Settings, name),
+            annotation=Annotated[types[name], _OPTIONS[name]],
+        )
+        for name in names
+    ]
 
-def workload(
-    *,
-    on_cpu: bool,
-    tp: int | None,
-    pp: int | None,
-    context: str | None,
-    dtype: str,
-    kv_cache_dtype: str,
-    kernels: str,
-    prefill_chunk: int,
-    requests: int,
-    mtp: bool,
-    hosts: int = 1,
-) -> Workload:
-    float32, cache = dtype.lower() in _FP32, kv_cache_dtype.lower()
-    if dtype.lower() not in _BF16 and not (float32 and on_cpu):
-        cause = "this model needs bfloat16's range; float32 is for exact comparison on a CPU"
-        raise Refusal(f"--dtype {dtype}", cause, "use bfloat16")
-    if cache not in ("auto", *_FP8, *(_FP32 if float32 else _BF16)):
-        cause = "not a cache type that the kernels read at this --dtype"
-        raise Refusal(f"--kv-cache-dtype {kv_cache_dtype}", cause, "use auto or fp8_e4m3")
-    if prefill_chunk % PAGE_TOKENS:
-        remedy = f"give a multiple of {PAGE_TOKENS}"
-        raise Refusal(f"--chunked-prefill-size {prefill_chunk}", "not whole pages", remedy)
-    return Workload(
-        tp=tp,
-        pp=pp,
-        hosts=hosts,
-        context=None if context is None else parse_tokens(context),
-        fp8_cache=cache in _FP8,
-        float32=float32,
-        on_cpu=on_cpu,
-        repacked=kernels == "triton" or (kernels == "auto" and not on_cpu),
-        prefill_chunk=prefill_chunk,
-        requests=requests,
-        mtp=mtp,
-    )
+    def decorate(command: Command) -> Command:
+        def run(**values: Any) -> None:
+            command(settings=Settings(**{name: values.pop(name) for name in names}), **values)
+
+        own = signature(command, eval_str=True).parameters.values()
+        parameters = [it for each in own for it in (shared if each.name == "settings" else [each])]
+        run.__name__, run.__doc__ = command.__name__, command.__doc__
+        run.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+        return run
+
+    return decorate

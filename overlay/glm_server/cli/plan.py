@@ -8,35 +8,30 @@ from typing import Annotated, Any
 
 import typer
 
+from glm_server.base.errors import PassingRefusal, Refusal
 from glm_server.checkpoint.local import Model, foreign_architecture, servable
 from glm_server.checkpoint.metadata import Metadata
 from glm_server.checkpoint.shards import GgufSet
 from glm_server.cli import options, plan_report
-from glm_server.errors import PassingRefusal, Refusal
-from glm_server.host.admission import Machine
 from glm_server.hub.source import Remote, locate
-from glm_server.planning.budget import Workload
 from glm_server.planning.foreign_cache import foreign_cache
 from glm_server.planning.plan import Plan, make_plan
 from glm_server.planning.sizes import parse_cards
+from glm_server.serving.admission import Machine
+from glm_server.serving.settings import Settings
 
 
+@options.with_settings(
+    *("tp", "pp", "context", "kv_cache_dtype", "mtp", "device", "dtype", "kernels"),
+    *("index_sharing", "chunked_prefill_size", "max_running_requests"),
+)
 def plan(
     model: options.Model,
     gpus: Annotated[
         str | None, typer.Option(help="Such as 8x96GiB or 96,96,48. Default: this machine's.")
     ] = None,
-    tp: options.Tp = None,
-    pp: options.Pp = None,
-    context: options.Context = None,
-    kv_cache_dtype: options.CacheDtype = "auto",
-    mtp: options.Mtp = False,
-    device: options.Device = "auto",
-    dtype: options.Dtype = "bfloat16",
-    kernels: options.Kernels = "auto",
-    index_sharing: options.IndexSharing = "auto",
-    chunked_prefill_size: options.PrefillChunk = Workload.prefill_chunk,
-    max_running_requests: options.Requests = Workload.requests,
+    *,
+    settings: Settings,
     as_json: options.AsJson = False,
 ) -> None:
     """Say whether MODEL fits, and how to split it. Exits with 1 if it does not.
@@ -44,19 +39,8 @@ def plan(
     With owner/repo alone, it plans each quant of that repository.
     """
     cards = None if gpus is None else parse_cards(gpus)
-    machine = Machine(()) if cards else Machine.detect(device)
-    load = options.workload(
-        on_cpu=not (cards or machine.gpus),
-        tp=tp,
-        pp=pp,
-        context=context,
-        dtype=dtype,
-        kv_cache_dtype=kv_cache_dtype,
-        kernels=kernels,
-        prefill_chunk=chunked_prefill_size,
-        requests=max_running_requests,
-        mtp=mtp,
-    )
+    machine = Machine(()) if cards else Machine.detect(settings.device)
+    load = settings.workload(on_cpu=not (cards or machine.gpus))
 
     def planned(checked: Model) -> Plan:
         if cards:
@@ -70,14 +54,14 @@ def plan(
         and not source.wanted_quant
         and len(source.repository.quants()) > 1
     ):
-        facts = _every_quant(source, planned, index_sharing)
+        facts = _every_quant(source, planned, settings.index_sharing)
         text, fits = plan_report.quant_table(facts), any(row["fits"] for row in facts)
     elif isinstance(headers := source.read_headers(), GgufSet) and foreign_architecture(headers):
         cache = foreign_cache(Metadata(headers.files[0], headers.metadata), load.context)
         facts = plan_report.foreign_facts(cache, sum(t.bytes for t in headers.tensors.values()))
         text, fits = plan_report.foreign_text(facts), False
     else:
-        facts = plan_report.facts_of(planned(servable(headers, index_sharing)))
+        facts = plan_report.facts_of(planned(servable(headers, settings.index_sharing)))
         text, fits = plan_report.text_of(facts), facts["fits"]
     print(json.dumps(facts, indent=2) if as_json else text)
     raise typer.Exit(0 if fits else 1)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import itertools
 from typing import Any
 
-from glm_server.planning.budget import PAGE_TOKENS, Budget
+from glm_server.planning.budget import Budget
 from glm_server.planning.foreign_cache import ForeignCache
+from glm_server.planning.geometry import PAGE
 from glm_server.planning.plan import Plan
 from glm_server.planning.remedies import remedies_for, shortfall_of
 from glm_server.planning.sizes import format_bytes
@@ -59,8 +60,8 @@ def _stage_facts(stage: Budget, tokens: int) -> Facts:
         "memory_bytes": stage.memory,
         "weight_bytes": stage.weights.bytes,
         "repeated_weight_bytes": stage.weights.repeated,
-        "mla_cache_bytes": (tokens + PAGE_TOKENS) * stage.latent_bytes_per_token,
-        "index_cache_bytes": (tokens + PAGE_TOKENS) * stage.index_bytes_per_token,
+        "mla_cache_bytes": (tokens + PAGE) * stage.latent_bytes_per_token,
+        "index_cache_bytes": (tokens + PAGE) * stage.index_bytes_per_token,
         "workspace_bytes": stage.workspace,
         "reserve_bytes": stage.reserve,
     }

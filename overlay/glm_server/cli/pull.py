@@ -7,11 +7,11 @@ import threading
 import time
 from pathlib import Path
 
+from glm_server.base.status import notify_systemd
 from glm_server.checkpoint.local import servable
 from glm_server.cli import options
 from glm_server.hub.source import Local, Remote, locate
 from glm_server.planning.sizes import format_bytes
-from glm_server.status import notify_systemd
 
 
 def pull(model: options.Model) -> None:

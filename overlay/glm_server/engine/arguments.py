@@ -11,20 +11,23 @@ from sglang.srt.arg_groups.overrides import declare_resolution, model_config_of,
 from sglang.srt.configs.model_config import is_glm_moe_dsa
 from sglang.srt.model_executor.cuda_graph_config import Backend
 
-from glm_server.checkpoint.config import INDEX_HEAD_DIM, INDEX_HEADS, KV_LORA_RANK, MAX_INDEX_TOPK
+from glm_server.base.errors import Refusal, exit_on_refusal, refuse_if_any
+from glm_server.checkpoint.dimensions import INDEX_DIM, INDEX_HEADS, LATENT, MAX_INDEX_TOPK
+from glm_server.engine.attention import ATTENTION_BACKEND
 from glm_server.engine.device_ops import kernels_kind
 from glm_server.engine.gguf_files import glm_model, with_overrides
-from glm_server.errors import Refusal, exit_on_refusal, refuse_if_any
+from glm_server.machine.gpus import OLDEST_CAPABILITY
 from glm_server.patching.apply import require_patches
+from glm_server.planning.geometry import PAGE
 from glm_server.planning.splits import check_drafting, check_split
-from glm_server.settings import ATTENTION_BACKEND, OLDEST_CAPABILITY, cpu_environment
+from glm_server.serving.launch import cpu_environment
 
 Step = Callable[[Any], None]
 
 # sglang's field: the only value that works.
 _BACKEND_NEEDS = {
     "tokenizer_worker_num": 1,  # such workers load no plugins
-    "page_size": 64,
+    "page_size": PAGE,
     "prefill_attention_backend": None,
     "decode_attention_backend": None,
     "dsa_prefill_backend": None,
@@ -195,7 +198,7 @@ def _has_glm_attention(config: Any) -> bool:
     return bool(
         is_glm_moe_dsa(config)
         and getattr(config, "indexer_rope_interleave", False)
-        and (config.index_n_heads, config.index_head_dim) == (INDEX_HEADS, INDEX_HEAD_DIM)
-        and config.kv_lora_rank == KV_LORA_RANK
+        and (config.index_n_heads, config.index_head_dim) == (INDEX_HEADS, INDEX_DIM)
+        and config.kv_lora_rank == LATENT
         and config.index_topk <= MAX_INDEX_TOPK
     )

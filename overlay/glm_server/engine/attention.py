@@ -15,11 +15,13 @@ from sglang.srt.layers.attention.verify_mask import maybe_create_verify_mask
 from sglang.srt.runtime_context import get_spec
 from torch import Tensor, nn
 
-from glm_server.checkpoint.config import KV_LORA_RANK, ROPE_DIM
+from glm_server.base.status import report_progress
+from glm_server.checkpoint.dimensions import LATENT, ROPE
 from glm_server.engine.device_ops import ops
 from glm_server.model.step import Step
-from glm_server.planning.budget import FP8_ROW_BYTES
-from glm_server.status import report_progress
+from glm_server.planning.geometry import FP8_ROW_BYTES
+
+ATTENTION_BACKEND = "sm120_sparse_mla"
 
 
 @dataclass
@@ -52,9 +54,9 @@ class SparseMlaBackend(AttentionBackend):
             is_read=False,
         )
         self._is_fp8 = runner.kv_cache_dtype == torch.float8_e4m3fn
-        report_progress("Warming up")
+        report_progress("Preparing the workers")
         width = self.token_to_kv_pool.kv_cache_dim
-        if width != (FP8_ROW_BYTES if self._is_fp8 else KV_LORA_RANK + ROPE_DIM):
+        if width != (FP8_ROW_BYTES if self._is_fp8 else LATENT + ROPE):
             raise RuntimeError(f"the kernels cannot read {runner.kv_cache_dtype} rows of {width}")
 
     @property

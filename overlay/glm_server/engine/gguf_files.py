@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import fields, replace
 from pathlib import Path
@@ -16,11 +15,11 @@ from sglang.srt.utils.hf_transformers.common import (
 from sglang.srt.utils.patch_tokenizer import patch_tokenizer
 from transformers import GenerationConfig, GlmMoeDsaConfig, PreTrainedTokenizerFast
 
+from glm_server.base.errors import Refusal
 from glm_server.checkpoint.config import ARCHITECTURE, ModelConfig
 from glm_server.checkpoint.header import read_header
 from glm_server.checkpoint.model import GgufModel, open_model
-from glm_server.errors import Refusal
-from glm_server.settings import INDEX_SHARING_VARIABLE
+from glm_server.serving.settings import handed_over
 
 
 @functools.cache
@@ -31,7 +30,7 @@ def glm_model(path: str) -> GgufModel | None:
     # Only the first shard of a set names the architecture, and sglang reads no other sets.
     if read_header(Path(path)).metadata.get("general.architecture", ARCHITECTURE) != ARCHITECTURE:
         return None
-    return open_model(Path(path), os.environ.get(INDEX_SHARING_VARIABLE, "auto"))
+    return open_model(Path(path), handed_over().index_sharing)
 
 
 def get_config(stock: Callable[..., Any], model: str, *args: Any, **options: Any) -> Any:

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import multiprocessing
 import os
 import signal
 import sys
-from collections.abc import Callable
-from typing import Any
 
 import psutil
 
-from glm_server.access import Access
-from glm_server.errors import exit_on_refusal
-from glm_server.status import report_progress
+from glm_server.api.access import Access
+from glm_server.base.errors import exit_on_refusal
+from glm_server.base.status import report_progress
 
 
 def main() -> None:
@@ -32,10 +29,10 @@ def main() -> None:
     if psutil.Process().parent() != supervisor:
         sys.exit("glm-server: the supervisor has gone")
     load_plugins()
+    from glm_server.engine import hooks
     from glm_server.engine.http.setup import protect
-    from glm_server.engine.registration import wrap
 
-    wrap({"sglang.srt.entrypoints.engine._set_envs_and_config": _fork_on_cpu})
+    hooks.install(hooks.Where.HTTP_SERVER)
     try:
         server_args = prepare_server_args(sys.argv[1:])
         with exit_on_refusal():
@@ -44,13 +41,6 @@ def main() -> None:
         run_server(server_args)
     finally:
         kill_process_tree(os.getpid(), include_parent=False)
-
-
-def _fork_on_cpu(stock: Callable[[Any], None], server_args: Any) -> None:
-    stock(server_args)
-    # Importing sglang in each worker is most of a CPU start. CUDA does not survive a fork.
-    if server_args.device == "cpu":
-        multiprocessing.set_start_method("fork", force=True)
 
 
 if __name__ == "__main__":

@@ -13,12 +13,12 @@ import torch
 from sglang.srt.distributed.utils import get_pp_indices
 from sglang.srt.runtime_context import get_parallel
 
+from glm_server.base.status import report_notice, report_progress
 from glm_server.engine.adapter import ServedDecoder, ServedDraft
 from glm_server.engine.device_ops import ops
 from glm_server.engine.gguf_files import glm_model, with_overrides
 from glm_server.engine.ranks import TensorParallelRanks
 from glm_server.model.loading import Loader
-from glm_server.status import report_progress
 
 _log = logging.getLogger(__name__)
 
@@ -43,9 +43,11 @@ def load_model(
     if model_config.is_draft_model:
         return ServedDraft(config, ours.next_n())
     if parallel.tp_rank == 0:
-        _log.info("Index sharing: %s", gguf.sharing)
-        for reason, count in Counter(gguf.skipped.values()).items():
-            _log.info("Skipping %d tensors: %s", count, reason)
+        skipped = Counter(gguf.skipped.values()).items()
+        notes = [f"Skipping {count} tensors: {reason}" for reason, count in skipped]
+        for note in f"Index sharing: {gguf.sharing}", *notes:
+            _log.info(note)
+            report_notice(note)
     stage = parallel.pp_group.rank_in_group, parallel.pp_group.world_size
     layers = range(*get_pp_indices(gguf.config.num_hidden_layers, *stage))
     return ServedDecoder(config, ours.decoder(layers), layers)

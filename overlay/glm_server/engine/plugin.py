@@ -5,7 +5,8 @@ from __future__ import annotations
 import sys
 import traceback
 
-from glm_server.errors import exit_on_refusal
+from glm_server.base.errors import exit_on_refusal
+from glm_server.base.installation import how_to_repair
 from glm_server.patching.apply import missing_patches
 
 
@@ -19,10 +20,10 @@ def register() -> None:
         register_all(patched=patched)
     except Exception:
         traceback.print_exc()
-        sys.exit("glm-server: the sglang plugin failed; run `just setup` to repair the environment")
+        sys.exit(f"glm-server: the sglang plugin failed\n  fix: {how_to_repair()}")
 
 
 def cpu_platform() -> str | None:
     import torch
 
-    return None if torch.cuda.is_available() else "glm_server.engine.cpu_platform.PortableCpu"
+    return None if torch.cuda.is_available() else "glm_server.engine.cpu.platform.PortableCpu"

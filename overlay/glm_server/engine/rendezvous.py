@@ -9,7 +9,7 @@ from urllib.parse import parse_qsl, urlparse
 
 from torch.distributed import TCPStore, default_pg_timeout, register_rendezvous_handler
 
-from glm_server.settings import RENDEZVOUS_SCHEME
+from glm_server.serving.cluster import RENDEZVOUS_SCHEME
 
 
 def register() -> None:

@@ -5,13 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from sglang.srt.speculative import eagle_utils
 from sglang.srt.utils.async_probe import sanitize_nan_logits
 from torch import Tensor
 
 from glm_server.engine.adapter import ServedDraft
-from glm_server.engine.attention import SparseMlaBackend
-from glm_server.settings import ATTENTION_BACKEND
+from glm_server.engine.attention import ATTENTION_BACKEND, SparseMlaBackend
 
 
 class DraftSteps:
@@ -55,20 +53,7 @@ def share_embedding_and_head(stock: Callable[[Any], None], worker: Any) -> None:
         stock(worker)
 
 
-def survive_dead_ends() -> None:
+def survive_dead_ends(stock: Callable[..., Tensor], logits: Tensor, temperatures: Tensor) -> Tensor:
     """A grammar can rule out every token, and a verify step masks after it has sanitized."""
-    softmax = eagle_utils.sampling_softmax
-
-    def sanitized(logits: Tensor, temperatures: Tensor) -> Tensor:
-        sanitize_nan_logits(logits)
-        chances: Tensor = softmax(logits, temperatures=temperatures)
-        return chances
-
-    eagle_utils.sampling_softmax = sanitized
-
-
-_PACKAGE = "sglang.srt.speculative"
-WRAPPERS: dict[str, Callable[..., Any]] = {
-    f"{_PACKAGE}.draft_utils.DraftBackendFactory._create_backend": create_backend,
-    f"{_PACKAGE}.eagle_worker_v2.EagleDraftWorker.init_lm_head": share_embedding_and_head,
-}
+    sanitize_nan_logits(logits)
+    return stock(logits, temperatures=temperatures)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from pathlib import Path
 
-from glm_server.errors import PassingRefusal, Refusal
+from glm_server.base.errors import PassingRefusal, Refusal
 from glm_server.hub.names import HubName
 from glm_server.hub.repository import RemoteFile, Repository
 from glm_server.hub.store import Record, find_record

@@ -13,10 +13,10 @@ import httpx
 from huggingface_hub import HfApi, errors, get_session, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
+from glm_server.base.errors import PassingRefusal, Refusal
 from glm_server.checkpoint.header import Header, parse_header
 from glm_server.checkpoint.safetensors import CONFIG, SafetensorsModel, parse_safetensors
 from glm_server.checkpoint.shards import GgufSet, join_headers, shard_names
-from glm_server.errors import PassingRefusal, Refusal
 from glm_server.hub.names import SAFETENSORS, HubName, quants_among
 
 RETRY_SECONDS = (0.2, 1, 3, 10, 30)  # the count starts again whenever bytes arrive

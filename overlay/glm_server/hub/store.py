@@ -12,9 +12,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from urllib.parse import quote
 
-from glm_server.errors import Refusal
+from glm_server.base.environment import cache_folder
+from glm_server.base.errors import Refusal
 from glm_server.hub.names import SAFETENSORS, HubName
-from glm_server.settings import cache_folder
 
 _VERSION = 1
 

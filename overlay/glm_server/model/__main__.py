@@ -13,9 +13,9 @@ from pathlib import Path
 
 import torch
 
+from glm_server.base.errors import Refusal, exit_on_refusal
 from glm_server.checkpoint.config import ModelConfig
 from glm_server.checkpoint.model import open_model
-from glm_server.errors import Refusal, exit_on_refusal
 from glm_server.kernels.ops import load_ops
 from glm_server.model.loading import Loader
 from glm_server.model.scoring import next_token_logprobs

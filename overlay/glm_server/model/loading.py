@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from glm_server.checkpoint.config import ROPE_DIM
+from glm_server.base.environment import PREFETCH_VARIABLE, PREFILL_OVERLAP_VARIABLE, is_on
+from glm_server.checkpoint.dimensions import ROPE
 from glm_server.checkpoint.model import GgufModel
-from glm_server.kernels.caches import PAGE
 from glm_server.kernels.matrix import PackedMatrix
 from glm_server.kernels.ops import Ops
 from glm_server.model.collectives import Alone, Collectives
@@ -20,8 +20,8 @@ from glm_server.model.decoder import Decoder, NextN, Vocabulary
 from glm_server.model.layer import Layer
 from glm_server.model.matrices import read_matrices
 from glm_server.model.weights import AttentionWeights, FeedForwardWeights, IndexerWeights, under
+from glm_server.planning.geometry import PAGE
 from glm_server.planning.placement import Placement, Storage, float_type, place, place_draft
-from glm_server.settings import PREFETCH_VARIABLE, PREFILL_OVERLAP_VARIABLE, is_on
 
 Advance = Callable[[int], None]
 
@@ -104,7 +104,7 @@ def _prefetching(layer: Layer, following: Layer | None) -> Layer:
 @functools.cache
 def rope_table(theta: float, context: int, device: torch.device) -> Tensor:
     """Each position's cosines, then its sines. Drafts reach a little past the context."""
-    speeds = 1 / theta ** (torch.arange(0, ROPE_DIM, 2, dtype=torch.float32) / ROPE_DIM)
+    speeds = 1 / theta ** (torch.arange(0, ROPE, 2, dtype=torch.float32) / ROPE)
     positions = torch.arange(context + PAGE, dtype=torch.float32, device=device)
     angles = torch.outer(positions, speeds.to(device))
     return torch.cat([angles.cos(), angles.sin()], dim=1)

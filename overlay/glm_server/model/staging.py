@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from glm_server.base.errors import Refusal
 from glm_server.checkpoint.header import DOWNLOAD_AGAIN
-from glm_server.checkpoint.quant_types import PACKED_ROWS
-from glm_server.errors import Refusal
+from glm_server.planning.kernel_memory import PACKED_ROWS
 from glm_server.planning.placement import Slice
 
 CHUNK_BYTES = 32 << 20

@@ -10,7 +10,8 @@ from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
 
-from glm_server.errors import Refusal
+from glm_server.base.errors import Refusal
+from glm_server.base.installation import how_to_repair
 from glm_server.patching.diffs import Hunk, shipped_hunks
 from glm_server.patching.pins import PINS, check_pins
 
@@ -49,7 +50,7 @@ def _site_packages() -> Path:
 
 def _reinstall(subject: object, cause: str) -> Refusal:
     command = f"pip install --force-reinstall --no-deps sglang=={PINS['sglang']}"
-    return Refusal(subject, cause, f"delete .venv and run `just setup`, or run `{command}`")
+    return Refusal(subject, cause, f"{how_to_repair()}, or run `{command}`")
 
 
 def _read(path: Path) -> str:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from importlib import metadata
 
-from glm_server.errors import Refusal, refuse_if_any
+from glm_server.base.errors import Refusal, refuse_if_any
+from glm_server.base.installation import how_to_repair
 
 PINS = {"sglang": "0.5.23", "transformers": "5.19.0"}
 
@@ -18,6 +19,6 @@ def check_pins() -> None:
             found = None
         if found != pinned:
             state = f"version {found} is installed" if found else "not installed"
-            remedy = f"run `just setup`, or `pip install {name}=={pinned}`"
+            remedy = f"{how_to_repair()}, or run `pip install {name}=={pinned}`"
             reasons.append(Refusal(name, f"{state}, and glm-server needs {pinned}", remedy))
     refuse_if_any(reasons)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from glm_server.checkpoint.config import INDEX_HEAD_DIM, KV_LORA_RANK, ROPE_DIM, ModelConfig
+from glm_server.checkpoint.config import ModelConfig
+from glm_server.checkpoint.dimensions import LATENT, ROPE
 from glm_server.checkpoint.local import Model
-from glm_server.checkpoint.quant_types import INDEXER_SCRATCH_BYTES, MATMUL_SCRATCH_BYTES
+from glm_server.planning.geometry import PAGE, index_key_bytes, latent_bytes
+from glm_server.planning.kernel_memory import INDEXER_SCRATCH_BYTES, MATMUL_SCRATCH_BYTES
 from glm_server.planning.sizes import GIB
 from glm_server.planning.weights import Weights, weights_of
 
-PAGE_TOKENS = 64
-FP8_ROW_BYTES = 656  # 512 fp8 values, 4 fp32 scales, 64 bf16 values
 DRAFT_TOKENS = 4  # verified in one step: the last accepted, and three drafts
 SCORED_TOKENS = 256  # prompt tokens whose logits are held at once
 # For the driver, the CUDA context, NCCL and CUDA graphs; on a CPU, for a rank's process.
@@ -55,19 +55,19 @@ class Budget:
 
     def needed(self, tokens: int) -> int:
         # The pool has one page more than it hands out.
-        cache = (tokens + PAGE_TOKENS) * self.cache_bytes_per_token
+        cache = (tokens + PAGE) * self.cache_bytes_per_token
         return self.weights.bytes + self.workspace + self.reserve + cache
 
     @property
     def tokens(self) -> int:
         """The whole pages that fit, as tokens. Negative when the weights do not."""
         spare = (self.memory - self.needed(0)) // self.cache_bytes_per_token
-        return spare // PAGE_TOKENS * PAGE_TOKENS
+        return spare // PAGE * PAGE
 
 
 def budget_of(model: Model, load: Workload, tp: int, layers: range, memory: int) -> Budget:
-    row = FP8_ROW_BYTES if load.fp8_cache else (KV_LORA_RANK + ROPE_DIM) * load.item_bytes
-    key = INDEX_HEAD_DIM * 4 if load.float32 and not load.fp8_cache else INDEX_HEAD_DIM + 4
+    row = latent_bytes(load.item_bytes, fp8=load.fp8_cache)
+    key = index_key_bytes(exact=load.float32 and not load.fp8_cache)
     return Budget(
         layers=layers,
         memory=memory,
@@ -81,7 +81,7 @@ def budget_of(model: Model, load: Workload, tp: int, layers: range, memory: int)
 
 def _workspace(config: ModelConfig, load: Workload, tp: int) -> int:
     """Tables, and an allowance for what one step allocates and frees."""
-    head_values = 2 * (KV_LORA_RANK + config.qk_nope_head_dim + config.v_head_dim)
+    head_values = 2 * (LATENT + config.qk_nope_head_dim + config.v_head_dim)
     values_per_token = (
         8 * config.hidden_size
         + (config.num_attention_heads * head_values + 3 * config.intermediate_size) // tp
@@ -92,6 +92,6 @@ def _workspace(config: ModelConfig, load: Workload, tp: int) -> int:
     decoded = load.requests * (DRAFT_TOKENS if load.mtp else 1)
     logits = 4 * 4 * config.vocab_size * max(decoded, SCORED_TOKENS)
     slot_table = 4 * (load.requests + 1) * (load.context or config.max_position_embeddings)
-    rope_table = 4 * ROPE_DIM * config.max_position_embeddings
+    rope_table = 4 * ROPE * config.max_position_embeddings
     scratch = INDEXER_SCRATCH_BYTES + (0 if load.on_cpu else MATMUL_SCRATCH_BYTES)
     return activations + logits + slot_table + rope_table + scratch

@@ -8,8 +8,8 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from glm_server.base.errors import Refusal
 from glm_server.checkpoint.local import Model
-from glm_server.errors import Refusal
 from glm_server.planning.budget import Budget, Workload, budget_of
 from glm_server.planning.splits import check_drafting, check_split, possible_splits, spreads_evenly
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import unicodedata
 
-from glm_server.errors import Refusal
+from glm_server.base.errors import Refusal
 
 GIB = 1 << 30
 _MAX_CARDS = 256

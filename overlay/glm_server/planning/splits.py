@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from glm_server.base.errors import Refusal
 from glm_server.checkpoint.local import Model
 from glm_server.checkpoint.model import GgufModel
 from glm_server.checkpoint.tensor_table import check_nextn
-from glm_server.errors import Refusal
 
 _SCALE_BLOCK = 128  # of FP8 checkpoints, and what the NVFP4 kernels need
 

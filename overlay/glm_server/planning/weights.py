@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from glm_server.checkpoint.local import Model
 from glm_server.checkpoint.model import GgufModel
-from glm_server.checkpoint.quant_types import packed_size
 from glm_server.checkpoint.safetensors import SafetensorsModel
+from glm_server.planning.kernel_memory import packed_size
 from glm_server.planning.placement import Placement, Slice, Storage, float_type, place, place_draft
 
 _SPLIT = re.compile(r"(q_b|kv_b|\.o|gate|up|down)_proj|embed_tokens|lm_head")

@@ -5,11 +5,12 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from glm_server.kernels.caches import FP8_GROUP, FP8_ROPE_START, LATENT, ROPE
+from glm_server.checkpoint.dimensions import LATENT, ROPE
 from glm_server.kernels.matrix import PackedMatrix
 from glm_server.kernels.reference.fp8 import from_fp8, to_fp8
 from glm_server.kernels.reference.rope import rotate
 from glm_server.kernels.reference.weights import per_head
+from glm_server.planning.geometry import FP8_GROUP, FP8_ROPE_START
 
 _GATHERED_ROWS = 1 << 15
 

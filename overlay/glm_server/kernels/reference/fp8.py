@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from glm_server.kernels.caches import FP8_MAX, FP8_MIN_PEAK
+from glm_server.planning.geometry import FP8_MAX, FP8_MIN_PEAK
 
 
 def to_fp8(values: Tensor) -> tuple[Tensor, Tensor]:

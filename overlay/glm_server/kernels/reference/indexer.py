@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import layer_norm
 
-from glm_server.checkpoint.quant_types import INDEXER_SCRATCH_BYTES
-from glm_server.kernels.caches import INDEX_DIM, INDEX_NORM_EPS, PAGE
+from glm_server.checkpoint.dimensions import INDEX_DIM, INDEX_NORM_EPS
 from glm_server.kernels.reference.fp8 import from_fp8, to_fp8
 from glm_server.kernels.reference.rope import rotate
+from glm_server.planning.geometry import PAGE
+from glm_server.planning.kernel_memory import INDEXER_SCRATCH_BYTES
 
 
 def store_index_keys(

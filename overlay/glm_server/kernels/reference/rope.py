@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from glm_server.kernels.caches import ROPE
+from glm_server.checkpoint.dimensions import ROPE
 
 
 def rotate(values: Tensor, angles: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 import triton
 from torch import Tensor
 
-from glm_server.kernels.caches import LATENT
+from glm_server.checkpoint.dimensions import LATENT
 from glm_server.kernels.matrix import PackedMatrix
 from glm_server.kernels.triton_ops.attention_kernels import (
     merge_splits_kernel,

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from glm_server.kernels.caches import INDEX_NORM_EPS
+from glm_server.checkpoint.dimensions import INDEX_NORM_EPS
 from glm_server.kernels.triton_ops.launch import launch, rows_of, target_of
 from glm_server.kernels.triton_ops.norms import rms_norm
 from glm_server.kernels.triton_ops.overlap import await_inputs

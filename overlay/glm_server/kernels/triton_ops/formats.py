@@ -14,9 +14,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from glm_server.checkpoint.quant_types import PACKED_COLUMNS, PACKED_ROWS, QUANT_TYPES, QuantType
+from glm_server.checkpoint.quant_types import QUANT_TYPES, QuantType
 from glm_server.kernels.triton_ops import decoders
 from glm_server.kernels.triton_ops.fields import FIELDS, ZERO, Bits
+from glm_server.planning.kernel_memory import PACKED_COLUMNS, PACKED_ROWS
 
 STEP = 128
 _LISTED = ("IQ4_NL", "IQ4_XS", "MXFP4", "NVFP4")

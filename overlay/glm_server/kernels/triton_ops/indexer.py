@@ -7,13 +7,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from glm_server.checkpoint.quant_types import INDEXER_SCRATCH_BYTES, round_up
-from glm_server.kernels.caches import INDEX_DIM, INDEX_HEADS, PAGE
+from glm_server.checkpoint.dimensions import INDEX_DIM, INDEX_HEADS
+from glm_server.checkpoint.quant_types import round_up
 from glm_server.kernels.triton_ops.cache_writes import rotate
 from glm_server.kernels.triton_ops.launch import launch, rows_of, target_of
 from glm_server.kernels.triton_ops.overlap import await_inputs
 from glm_server.kernels.triton_ops.primitives import dot, from_e4m3, inline, to_fp8, widen
 from glm_server.kernels.triton_ops.top_k import top_k
+from glm_server.planning.geometry import PAGE
+from glm_server.planning.kernel_memory import INDEXER_SCRATCH_BYTES
 
 # Beyond this many tokens a batch is taken for a prompt, whose neighbours share their keys.
 _MOST_DECODED = 256

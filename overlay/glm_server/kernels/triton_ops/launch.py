@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import triton
 
-from glm_server.settings import LAUNCH_OVERLAP_VARIABLE, is_on
+from glm_server.base.environment import LAUNCH_OVERLAP_VARIABLE, is_on
 
 
 @dataclass(frozen=True)

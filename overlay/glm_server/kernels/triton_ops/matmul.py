@@ -9,7 +9,6 @@ import triton
 from torch import Tensor
 from torch.nn.functional import silu
 
-from glm_server.checkpoint.quant_types import MATMUL_SCRATCH_BYTES, PACKED_ROWS
 from glm_server.kernels.matrix import PackedMatrix
 from glm_server.kernels.triton_ops import tile_table
 from glm_server.kernels.triton_ops.launch import launch
@@ -28,6 +27,7 @@ from glm_server.kernels.triton_ops.operands import (
 )
 from glm_server.kernels.triton_ops.tile import Tile
 from glm_server.kernels.triton_ops.unpack import dequantize, dequantize_into
+from glm_server.planning.kernel_memory import MATMUL_SCRATCH_BYTES, PACKED_ROWS
 
 
 def linear(x: Tensor, parts: Sequence[PackedMatrix]) -> Tensor:

@@ -9,7 +9,6 @@ import torch
 import triton
 from torch import Tensor
 
-from glm_server.checkpoint.quant_types import MATMUL_SCRATCH_BYTES
 from glm_server.kernels.matrix import FeedForward, PackedMatrix
 from glm_server.kernels.triton_ops import tile_table
 from glm_server.kernels.triton_ops.launch import launch, target_of
@@ -29,6 +28,7 @@ from glm_server.kernels.triton_ops.operands import (
 )
 from glm_server.kernels.triton_ops.route_groups import group_routes
 from glm_server.kernels.triton_ops.tile import Tile
+from glm_server.planning.kernel_memory import MATMUL_SCRATCH_BYTES
 
 _Routes = tuple[Tensor, Tensor, float]  # ids, weights and a scale
 

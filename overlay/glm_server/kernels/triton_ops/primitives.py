@@ -9,7 +9,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from glm_server.kernels.caches import FP8_MAX, FP8_MIN_PEAK
+from glm_server.planning.geometry import FP8_MAX, FP8_MIN_PEAK
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 _FP8_MAX, _FP8_MIN_PEAK = tl.constexpr(FP8_MAX), tl.constexpr(FP8_MIN_PEAK)

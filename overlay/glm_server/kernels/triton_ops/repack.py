@@ -7,10 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from glm_server.checkpoint.quant_types import PACKED_COLUMNS, PACKED_ROWS, QuantType
+from glm_server.checkpoint.quant_types import QuantType
 from glm_server.kernels.matrix import PackedMatrix
 from glm_server.kernels.triton_ops.formats import bit_sources, codebook, format_of, stored_as
 from glm_server.kernels.triton_ops.launch import launch, target_of
+from glm_server.planning.kernel_memory import PACKED_COLUMNS, PACKED_ROWS
 
 
 def allocate(

@@ -12,13 +12,13 @@ from dataclasses import replace
 import triton
 from torch import Tensor
 
-from glm_server.checkpoint.quant_types import PACKED_COLUMNS
 from glm_server.kernels.matrix import PackedMatrix
 from glm_server.kernels.triton_ops import tuned_tiles
 from glm_server.kernels.triton_ops.formats import STEP, format_of
 from glm_server.kernels.triton_ops.launch import target_of
 from glm_server.kernels.triton_ops.tile import Tile
 from glm_server.kernels.triton_ops.tuned_tiles import Work
+from glm_server.planning.kernel_memory import PACKED_COLUMNS
 
 _MOST_STAGED_BYTES = 80 << 10  # leaves room to turn a result around
 _ANY = 1 << 62

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import triton
 
-from glm_server.errors import Refusal
+from glm_server.base.errors import Refusal
 from glm_server.kernels.matrix import PackedMatrix
 from glm_server.kernels.triton_ops.launch import Target
 from glm_server.kernels.triton_ops.tile import Tile

@@ -7,13 +7,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from glm_server.checkpoint.quant_types import PACKED_ROWS
 from glm_server.kernels.matrix import PackedMatrix
 from glm_server.kernels.triton_ops.formats import STEP, codebook, format_of
 from glm_server.kernels.triton_ops.launch import launch, target_of
 from glm_server.kernels.triton_ops.overlap import await_inputs
 from glm_server.kernels.triton_ops.primitives import narrow
 from glm_server.kernels.triton_ops.skeleton import decode
+from glm_server.planning.kernel_memory import PACKED_ROWS
 
 
 def dequantize(matrix: PackedMatrix, dtype: torch.dtype) -> Tensor:

@@ -7,7 +7,7 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from glm_server.errors import Refusal
+from glm_server.base.errors import Refusal
 from glm_server.model.bench.settings import Case
 
 PROGRAM = "llama-batched-bench"

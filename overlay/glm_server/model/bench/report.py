@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from glm_server.kernels.bench.plot import bar_chart
+from glm_server.kernels.tools.bench.plot import bar_chart
 from glm_server.planning.sizes import format_bytes
 
 _SHOWN_KERNELS = 14

@@ -11,12 +11,12 @@ from pathlib import Path
 import torch
 import triton
 
+from glm_server.base.errors import Refusal
 from glm_server.checkpoint.model import GgufModel, open_model
 from glm_server.checkpoint.quant_types import QUANT_TYPES
-from glm_server.errors import Refusal
-from glm_server.kernels.bench.run import make_folder
-from glm_server.kernels.bench.timing import ceilings
 from glm_server.kernels.ops import load_ops
+from glm_server.kernels.tools.bench.run import make_folder
+from glm_server.kernels.tools.bench.timing import ceilings
 from glm_server.model.bench import steps
 from glm_server.model.bench.blueprint import Blueprint, Table
 from glm_server.model.bench.llama_cpp import time_llama_cpp

@@ -11,10 +11,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from glm_server.errors import Refusal
-from glm_server.kernels.bench.timing import replay_times
-from glm_server.kernels.graphs import capture
-from glm_server.kernels.offline.compiler import compile_ahead
+from glm_server.base.errors import Refusal
+from glm_server.kernels.tools.bench.timing import replay_times
+from glm_server.kernels.tools.graphs import capture
+from glm_server.kernels.tools.offline.compiler import compile_ahead
 from glm_server.kernels.triton_ops.launch import Launch, recording, target_of
 from glm_server.model.bench.settings import Case
 from glm_server.model.bench.shares import kernel_shares
@@ -23,9 +23,10 @@ from glm_server.model.decoder import Decoder
 from glm_server.model.paged_cache import PagedCache
 from glm_server.model.scoring import logits_of
 from glm_server.model.step import Step
+from glm_server.planning.geometry import index_key_bytes, latent_bytes
 
 _WORKSPACE_BYTES = 8 << 30
-_CACHE_BYTES_PER_TOKEN = 1152 + 132
+_CACHE_BYTES_PER_TOKEN = latent_bytes(torch.bfloat16.itemsize) + index_key_bytes()
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ from typing import Any, cast
 
 from torch import Tensor
 
-from glm_server.kernels.caches import INDEX_PAGE_BYTES, PAGE
 from glm_server.kernels.matrix import PackedMatrix
 from glm_server.kernels.ops import Ops
 from glm_server.model.decoder import Decoder
 from glm_server.model.step import Step
+from glm_server.planning.geometry import INDEX_PAGE_BYTES, PAGE
 
 
 class _CountingExperts:

@@ -1,0 +1,1 @@
+"""What a client may ask and what it is answered, as plain functions. No sglang."""

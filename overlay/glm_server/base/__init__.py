@@ -1,0 +1,1 @@
+"""What every layer uses: refusals, status messages and the environment's variables."""

@@ -1,0 +1,1 @@
+"""The built-in demo: a tiny model that recites a few lines."""

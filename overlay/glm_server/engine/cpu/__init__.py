@@ -1,0 +1,1 @@
+"""What sglang needs to run on any CPU."""

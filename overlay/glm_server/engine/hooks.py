@@ -1,0 +1,119 @@
+"""Every function of sglang's that we wrap or replace. One that is gone stops the start."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import partial
+from typing import Any
+
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+from glm_server.engine import gguf_files, loader, scheduler, speculation
+from glm_server.engine.cpu import speculation as cpu_speculation
+from glm_server.engine.cpu import transfers, workers
+from glm_server.engine.http import chat, checks, setup
+
+
+class Where(Enum):
+    EVERY_PROCESS = auto()
+    CPU = auto()  # every process, on a machine with no GPU
+    HTTP_SERVER = auto()  # the engine's main process, under `glm-server serve`
+
+
+@dataclass(frozen=True)
+class Around:
+    """`function` is called with the original, then with its arguments, wherever it was imported."""
+
+    target: str
+    function: Callable[..., Any]
+
+    def install(self) -> None:
+        HookRegistry.register(self.target, self.function, HookType.AROUND)
+        HookRegistry.apply_hooks()
+        if self.target not in HookRegistry._patched:
+            raise RuntimeError(f"sglang could not hook {self.target}")
+
+
+@dataclass(frozen=True)
+class Instead:
+    """Rebinds a name in one module. On a CPU it may be None or unbound, which defeats `Around`."""
+
+    target: str
+    function: Callable[..., Any]
+    is_given_original: bool = False
+
+    def install(self) -> None:
+        path, _, name = self.target.rpartition(".")
+        module, function = importlib.import_module(path), self.function
+        if not re.search(rf"\b{name}\b", inspect.getsource(module)):
+            raise RuntimeError(f"sglang no longer uses {self.target}")
+        if self.is_given_original:
+            function = partial(function, getattr(module, name))
+        setattr(module, name, function)
+
+
+_HF = "sglang.srt.utils.hf_transformers"
+_MANAGERS = "sglang.srt.managers"
+_REPORTER = f"{_MANAGERS}.scheduler_components.metrics_reporter.SchedulerMetricsReporter"
+_DRAFTING = "sglang.srt.speculative"
+_EAGLE = f"{_DRAFTING}.eagle_utils"
+_TIER = "sglang.srt.mem_cache.pool_host"
+_ENTRY = "sglang.srt.entrypoints"
+_CHAT = f"{_ENTRY}.openai.serving_chat.OpenAIServingChat"
+_DETOKENIZE = f"{_ENTRY}.openai.serving_tokenize.OpenAIServingDetokenize"
+
+HOOKS: dict[Where, Iterable[Around | Instead]] = {
+    Where.EVERY_PROCESS: (
+        Around(f"{_HF}.config.get_config", gguf_files.get_config),
+        Around(f"{_HF}.tokenizer.get_tokenizer", gguf_files.get_tokenizer),
+        Around(f"{_HF}.common.get_generation_config", gguf_files.get_generation_config),
+        Around("sglang.srt.model_loader.loader.GGUFModelLoader.load_model", loader.load_model),
+        Around(f"{_REPORTER}.report_prefill_stats", scheduler.report_prefill),
+        Around(
+            f"{_DRAFTING}.draft_utils.DraftBackendFactory._create_backend",
+            speculation.create_backend,
+        ),
+        Around(
+            f"{_DRAFTING}.eagle_worker_v2.EagleDraftWorker.init_lm_head",
+            speculation.share_embedding_and_head,
+        ),
+        Instead(
+            f"{_EAGLE}.sampling_softmax", speculation.survive_dead_ends, is_given_original=True
+        ),
+    ),
+    Where.CPU: (
+        Instead(f"{_EAGLE}.build_tree_kernel_efficient_func", cpu_speculation.build_chain),
+        Instead(f"{_EAGLE}.verify_tree_greedy_func", cpu_speculation.verify_chain),
+        Instead(f"{_EAGLE}.tree_speculative_sampling_target_only", cpu_speculation.sample_chain),
+        Instead(f"{_EAGLE}.sampling_softmax", cpu_speculation.softmax),
+        Instead(f"{_EAGLE}.top_k_renorm_prob", cpu_speculation.top_k),
+        Instead(f"{_EAGLE}.top_p_renorm_prob", cpu_speculation.top_p),
+        Instead(f"{_TIER}.common._cuda_host_register", lambda *_: None),
+        Instead(f"{_TIER}.mla.transfer_kv_direct", transfers.copy_rows),
+        Instead(f"{_TIER}.dsa.transfer_kv_direct", transfers.copy_rows),
+    ),
+    Where.HTTP_SERVER: (
+        Around(f"{_ENTRY}.engine._set_envs_and_config", workers.fork_on_cpu),
+        Around(f"{_ENTRY}.http_server._freeze_gc_after_server_warmup", setup.freeze_gc),
+        Around("fastapi.dependencies.utils.request_body_to_args", checks.parse_body),
+        Around(
+            f"{_MANAGERS}.io_struct.GenerateReqInput.normalize_batch_and_arguments", checks.expand
+        ),
+        Around(
+            f"{_MANAGERS}.tokenizer_manager.TokenizerManager._validate_one_request", checks.validate
+        ),
+        Around(f"{_DETOKENIZE}._convert_to_internal_request", checks.detokenize),
+        Around(f"{_CHAT}._process_messages", chat.prepare),
+        Around(f"{_CHAT}.apply_reasoning_enabled", chat.switch_thinking),
+    ),
+}
+
+
+def install(where: Where) -> None:
+    for hook in HOOKS[where]:
+        hook.install()

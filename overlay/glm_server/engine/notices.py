@@ -1,0 +1,32 @@
+"""Picks the warnings that a quiet start still shows. sglang's log does not state a line's level."""
+
+from __future__ import annotations
+
+import logging
+import re
+
+from glm_server.base.status import report_notice
+
+# These are about sglang's own GGUF code, other models, or choices that we made on purpose.
+_BESIDE_THE_POINT = re.compile(
+    "gguf quantization is not fully optimized"
+    "|Cannot detect CUDA architecture"
+    "|Ignore import error when loading"
+    "|init_cpu_threads_env"
+    "|Set(ting)? .* for DeepSeek"
+    "|FlashInfer allreduce fusion is forcibly disabled"
+    "|Fail to set RLIMIT_NOFILE"
+    "|Using fallback token IDs"
+)
+_LONGEST = 500
+
+
+class _ToSupervisor(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if not _BESIDE_THE_POINT.search(text := record.getMessage().strip()):
+            report_notice(f"warning: {' '.join(text.split())[:_LONGEST]}")
+
+
+def report_warnings() -> None:
+    # Not on the root logger, whose handlers sglang replaces.
+    logging.getLogger("sglang").addHandler(_ToSupervisor(logging.WARNING))

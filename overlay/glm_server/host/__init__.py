@@ -1,1 +1,0 @@
-"""The machine: its GPUs, packages, ports and processes. Private."""

@@ -1,0 +1,1 @@
+"""The offline compiler, the benchmark and the self-check."""

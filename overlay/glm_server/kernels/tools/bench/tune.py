@@ -1,0 +1,106 @@
+"""Tries other tiles for each matmul on this card, and keeps those that are right and faster."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from glm_server.base.errors import Refusal
+from glm_server.checkpoint.quant_types import QUANT_TYPES
+from glm_server.kernels.tools import shapes
+from glm_server.kernels.tools.bench.run import MOST_ERROR, bench_device
+from glm_server.kernels.tools.bench.timing import microseconds
+from glm_server.kernels.tools.bench.workloads import Bench, Workload
+from glm_server.kernels.tools.offline.compiler import compile_ahead
+from glm_server.kernels.triton_ops import tuned_tiles
+from glm_server.kernels.triton_ops.formats import format_of
+from glm_server.kernels.triton_ops.launch import recording, target_of
+from glm_server.kernels.triton_ops.tile import Tile
+from glm_server.kernels.triton_ops.tile_table import fitted
+from glm_server.kernels.triton_ops.tuned_tiles import Choices, Work
+
+_DENSE_TOKENS = 1, 2, 4, 8, 16, 32, 64, 128
+_EXPERT_TOKENS = (*_DENSE_TOKENS, 256, 512, 1024, 2048, 4096, 8192)
+_WORTH_KEEPING = 0.97  # of the table's time; anything closer is noise
+
+
+def tune_tiles(types: Sequence[str], ranks: Sequence[int]) -> None:
+    device = bench_device()
+    target = target_of(device)
+    if target.interpreted:
+        raise Refusal("--tune", "the interpreter's timings mean nothing", "run it on the GPU host")
+    workloads = functools.partial(_workloads, Bench(device), types, ranks)
+    with recording(target) as launches:
+        for workload in workloads():
+            for work, tile in _asked_by(workload):
+                for candidate in candidates(work, tile):
+                    with tuned_tiles.trying({work.key: candidate}):
+                        workload.calls[0]()
+    compile_ahead(launches, target.capability)
+    chosen: Choices = {}
+    for workload in workloads():
+        chosen |= fastest(workload, lambda each: microseconds(each.calls, device))
+    print(f"{len(chosen)} faster tiles are in {tuned_tiles.keep(target, chosen)}")
+
+
+def _workloads(bench: Bench, types: Sequence[str], ranks: Sequence[int]) -> Iterator[Workload]:
+    layers = {shape: name for tp in ranks for name, shape in shapes.dense_layers(tp).items()}
+    for kind in types:
+        for (rows, columns), layer in layers.items():
+            yield from bench.dense(layer, kind, rows, columns, _DENSE_TOKENS)
+        for tp in ranks:
+            if (width := shapes.EXPERT_WIDTH // tp) % QUANT_TYPES[kind].block_weights == 0:
+                sizes = shapes.EXPERTS, width, shapes.HIDDEN
+                yield from bench.experts((kind, kind), *sizes, _EXPERT_TOKENS)
+
+
+def _asked_by(workload: Workload) -> tuned_tiles.Asked:
+    with tuned_tiles.trying({}) as asked:
+        workload.calls[0]()
+    return asked
+
+
+def fastest(workload: Workload, time: Callable[[Workload], float]) -> Choices:
+    """One matmul of the workload at a time, with the others held at their best so far."""
+    chosen: Choices = {}
+    with tuned_tiles.trying({}):
+        best = time(workload)
+    for work, tile in _asked_by(workload):
+        before = best
+        for candidate in candidates(work, tile):
+            with tuned_tiles.trying(chosen | {work.key: candidate}):
+                took = time(workload)
+                if took < min(best, _WORTH_KEEPING * before) and workload.error() <= MOST_ERROR:
+                    best, chosen[work.key] = took, candidate
+        if work.key in chosen:
+            print(f"{work.key}: {tile} -> {chosen[work.key]}, {before:.1f} -> {best:.1f} us")
+    return chosen
+
+
+def candidates(work: Work, tile: Tile | None) -> list[Tile | None]:
+    """Grouped experts' down takes the tokens of their gate and up, since they share one sorting."""
+    if work.kind == "route_down":
+        tiles = [Tile(8, 8, repeats=r, unroll=u) for r in (1, 2) for u in (2, 4)]
+    else:
+        tokens = tile.tokens if tile and work.kind != "dense" else min(32, max(8, work.size))
+        tiles = [Tile(tokens, 4, repeats=r, stages=s) for r in (1, 2) for s in (3, 4)]
+        if work.kind == "group_down":
+            tiles = [replace(each, blocks=count) for each in tiles for count in (4, 8)]
+            tiles.append(Tile(tokens, 4, repeats=2, unroll=2))
+        elif work.kind == "dense" or tokens == 8:
+            tiles += [Tile(tokens, w, True, unroll=u) for w in (4, 8) for u in (1, 2, 3)]
+            tiles += [Tile(tokens, w, True, repeats=2) for w in (4, 8)]
+    if work.kind == "dense" and 8 < work.size <= 64:
+        tiles += [Tile(work.size, 4, repeats=r, stages=4, shares=n) for r in (1, 2) for n in (4, 8)]
+    if work.kind == "group_up" and work.size >= 64 * work.parts[0].stack:
+        tiles += [Tile(64, warps, stages=3) for warps in (4, 8)]
+    if tile and tile.stages == 1 and not work.kind.startswith("group"):
+        tiles += [replace(tile, ahead=size) for size in (16, 64)]
+    if tile and work.kind != "dense" and (packing := format_of(work.parts[0].quant)).grid_words:
+        tiles.append(replace(tile, shared_grid=True))
+        tiles += [replace(tile, wide_grid=True)] * (packing.gain != 1)
+    others: list[Tile | None] = [fitted(each, work.kind, work.parts) for each in tiles]
+    if work.kind == "dense" and work.size >= 32:
+        others.append(None)
+    return [each for each in dict.fromkeys(others) if each != tile]

@@ -1,0 +1,133 @@
+"""The launches that serving makes, recorded on meta tensors at GLM-5's sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from functools import partial
+
+import torch
+
+from glm_server.checkpoint.dimensions import INDEX_DIM, INDEX_HEADS, LATENT, ROPE
+from glm_server.checkpoint.quant_types import QUANT_TYPES, QuantType
+from glm_server.kernels import triton_ops as ops
+from glm_server.kernels.matrix import PackedMatrix
+from glm_server.kernels.routing_rule import RoutingRule
+from glm_server.kernels.tools.offline.architectures import Architecture
+from glm_server.kernels.tools.offline.compiler import in_parallel, variants_of
+from glm_server.kernels.tools.offline.machine_code import KernelReport, report
+from glm_server.kernels.tools.shapes import (
+    CHOICES,
+    EXPERT_WIDTH,
+    EXPERTS,
+    HIDDEN,
+    TOPK,
+    dense_layers,
+)
+from glm_server.kernels.triton_ops.launch import Launch, Target, recording
+from glm_server.planning.geometry import FP8_ROW_BYTES, INDEX_PAGE_BYTES
+
+_TP = 8
+_EVERY_SIZE = [1 << power for power in range(14)]
+_new = partial(torch.empty, device="meta", dtype=torch.bfloat16)
+_floats, _ints, _longs = (
+    partial(_new, dtype=kind) for kind in (torch.float32, torch.int32, torch.int64)
+)
+
+
+def compile_all(arch: Architecture, with_every_tile: Collection[str] = ()) -> list[KernelReport]:
+    launches = record(Target(arch.card, arch.capability, arch.multiprocessors), with_every_tile)
+    return in_parallel(report, variants_of(launches, arch.capability))
+
+
+def record(target: Target, with_every_tile: Collection[str] = ()) -> list[Launch]:
+    """Every decoder and every tile; all of their combinations only for the types named."""
+    with recording(target) as launches:
+        for quant in QUANT_TYPES.values():
+            everything = quant.name in with_every_tile
+            matrix = _dense(quant, everything or quant.name == "Q8_0")
+            _experts(quant, everything or quant.name == "Q4_K")
+            if everything or quant.name == "Q8_0":
+                ops.embed(_longs(8), matrix, torch.bfloat16)
+                ops.fill(
+                    matrix, 0, 0, _new(1, 64, quant.row_bytes(matrix.columns), dtype=torch.uint8)
+                )
+        _attention()
+        _indexer()
+        _norms()
+    with recording(target) as others:
+        for quant in sorted(QUANT_TYPES.values(), key=lambda quant: quant.row_bytes(256)):
+            _dense(quant, True)
+            _experts(quant, True)
+    # Some tiles are only for floats or for codebooks; the widest type stands for each.
+    widest = {_tile_of(launch): launch for launch in others}
+    covered = set(map(_tile_of, launches))
+    return launches + [launch for tile, launch in widest.items() if tile not in covered]
+
+
+def _tile_of(launch: Launch) -> tuple[str, object]:
+    return launch.kernel.__name__, launch.options.get("TILE")
+
+
+def _dense(quant: QuantType, every_tile: bool) -> PackedMatrix:
+    layers = dense_layers(_TP)
+    for name in ("qkv_a", "head", "o") if every_tile else ("o",):
+        rows, columns = layers[name]
+        parts = [ops.allocate(quant, 1, count, columns, "meta") for count in rows]
+        for tokens in _EVERY_SIZE if every_tile else (1,):
+            ops.linear(_new(tokens, columns), parts)
+    if every_tile:
+        for tokens in _EVERY_SIZE:
+            ops.gated_mlp(_new(tokens, HIDDEN), *_feed_forward(quant, 1))
+    return parts[0]
+
+
+def _experts(quant: QuantType, every_tile: bool) -> None:
+    shared = _feed_forward(QUANT_TYPES["Q8_0"], 1)
+    for tokens in _EVERY_SIZE if every_tile else (1,):
+        routes = _ints(tokens, CHOICES), _floats(tokens, CHOICES)
+        ops.experts(_new(tokens, HIDDEN), *_feed_forward(quant, EXPERTS), *routes, 2.5, shared)
+
+
+def _feed_forward(quant: QuantType, stack: int) -> tuple[PackedMatrix, PackedMatrix, PackedMatrix]:
+    up = ops.allocate(quant, stack, EXPERT_WIDTH // _TP, HIDDEN, "meta")
+    return up, up, ops.allocate(quant, stack, HIDDEN, up.rows, "meta")
+
+
+def _attention() -> None:
+    for cache in _new(64, LATENT + ROPE), _new(64, FP8_ROW_BYTES, dtype=torch.uint8):
+        ops.store_latent(cache, _longs(8), _new(8, LATENT), _new(8, ROPE))
+        norms, rope = (_floats(2048), _floats(LATENT)), (_floats(64, ROPE), _longs(8))
+        ops.split_latents(_new(8, 2048 + LATENT + ROPE), norms, 1e-5, *rope, cache, _longs(8))
+        for heads in 8, 16:
+            keys, values = (
+                ops.allocate(QUANT_TYPES["Q8_0"], heads, *shape, "meta")
+                for shape in ((LATENT, 192), (256, LATENT))
+            )
+            for tokens in _EVERY_SIZE:
+                queries = _new(tokens, heads, LATENT), _new(tokens, heads, ROPE)
+                slots = _ints(tokens, TOPK)
+                ops.sparse_attention(*queries, cache, slots, 1 / 16)
+                ops.per_head(_new(tokens, heads, 256)[..., :192], keys)
+                ops.attend(*queries, rope[0], rope[1], cache, slots, 1 / 16, values)
+
+
+def _norms() -> None:
+    for tokens in _EVERY_SIZE:
+        x = _new(tokens, HIDDEN)
+        for residual in None, x:
+            for probe in None, _floats(INDEX_HEADS, HIDDEN), _floats(EXPERTS, HIDDEN):
+                ops.add_norm(x, residual, _floats(HIDDEN), 1e-5, probe)
+    ops.prefetch(_floats(EXPERTS, HIDDEN))
+    ops.route(_floats(1, EXPERTS), _floats(EXPERTS), RoutingRule(CHOICES))
+
+
+def _indexer() -> None:
+    length = 1 << 17
+    cache, table = _new(64, INDEX_PAGE_BYTES, dtype=torch.uint8), _ints(8, length)
+    cos_sin, norm = _floats(length, ROPE), _floats(INDEX_DIM)
+    ops.store_index_keys(cache, _longs(8), _new(8, INDEX_DIM), norm, norm, cos_sin, _longs(8))
+    for tokens in 1, 512:
+        queries = _new(tokens, INDEX_HEADS, INDEX_DIM), _floats(tokens, INDEX_HEADS)
+        each = _longs(tokens)
+        selection = ops.select_keys(*queries, cos_sin, each, cache, table, each, length, TOPK)
+        ops.locate(selection, table, each)

@@ -1,0 +1,1 @@
+"""This machine: its GPUs, its toolchain, and the doctor that checks them."""

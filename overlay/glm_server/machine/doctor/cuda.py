@@ -1,0 +1,114 @@
+"""Checks that use the GPUs. Each runs in processes of its own, since a broken one hangs."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+
+from glm_server.machine import pcie
+from glm_server.machine.doctor.finding import Finding
+from glm_server.machine.gpus import OLDEST_CAPABILITY, Gpu
+from glm_server.machine.toolchain import toolchain_environment
+
+_CU_INIT = "import ctypes; print(ctypes.CDLL('libcuda.so.1').cuInit(0))"
+_CU_INIT_REMEDIES = {
+    "3": "turn HMM off, as the hmm check says",
+    "100": "pass the GPUs to this guest, and check CUDA_VISIBLE_DEVICES",
+    "803": "make libcuda's version the kernel module's",
+}
+
+
+def run_bounded(
+    command: Sequence[str], seconds: float, environment: Mapping[str, str] | None = None
+) -> tuple[bool, str]:
+    """Whether it succeeded in time, and its last line or what went wrong."""
+    try:
+        process = subprocess.Popen(
+            command,
+            env={**os.environ, **(environment or {})},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            start_new_session=True,
+        )
+    except OSError as error:
+        return False, f"{command[0]}: {error.strerror}"
+    try:
+        lines = process.communicate(timeout=seconds)[0].strip().splitlines() or [""]
+    except subprocess.TimeoutExpired:
+        return False, f"no answer in {seconds:g} s"
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+    errors = [line for line in lines if "error" in line.lower()] if process.returncode else []
+    return process.returncode == 0, (errors or lines)[-1][:300]
+
+
+def check_cu_init() -> Finding:
+    ran, result = run_bounded([sys.executable, "-c", _CU_INIT], 60)
+    if ran and result == "0":
+        return Finding("cuInit", "ok", "CUDA starts")
+    remedy = _CU_INIT_REMEDIES.get(result, "mend the checks above; failing that, reboot the host")
+    return Finding("cuInit", "fail", f"returned {result}" if ran else result, remedy)
+
+
+def check_capability(gpus: Sequence[Gpu]) -> Finding:
+    cards = sorted({f"{gpu.name} (SM{gpu.capability[0]}{gpu.capability[1]})" for gpu in gpus})
+    detail = f"{len(gpus)} x {', '.join(cards)}"
+    if not gpus:
+        return Finding("capability", "fail", "no GPU is visible", "check CUDA_VISIBLE_DEVICES")
+    if min(gpu.capability for gpu in gpus) < OLDEST_CAPABILITY:
+        remedy = "the kernels need SM80 or newer; hide older cards with CUDA_VISIBLE_DEVICES"
+        return Finding("capability", "fail", detail, remedy)
+    return Finding("capability", "ok", detail)
+
+
+def check_all_reduce(ranks: int, backend: str = "nccl", seconds: float = 180) -> Finding:
+    if ranks < 2:
+        return Finding("all-reduce", "skip", "it takes two GPUs")
+    passed, detail = _on_ranks("all_reduce", backend, ranks, seconds)
+    if passed:
+        return Finding("all-reduce", "ok", detail)
+    remedy = "mend iommu and acs, or serve with NCCL_P2P_DISABLE=1 and --disable-custom-all-reduce"
+    return Finding("all-reduce", "fail", detail, remedy)
+
+
+def check_pcie_all_reduce(gpus: Sequence[Gpu], backend: str = "nccl") -> Finding:
+    """Only a matter of speed, so it never fails. `serve` follows its verdict."""
+    name = "PCIe all-reduce"
+    ranks = next((count for count in pcie.RANKS if count <= len(gpus)), 0)
+    if not ranks:
+        return Finding(name, "skip", "it takes two GPUs")
+    pcie.forget()
+    passed, detail = _on_ranks("pcie_race", backend, ranks, seconds=900)  # it compiles first
+    if not passed:
+        return Finding(name, "warn", f"stays off: {detail}", "mend iommu and acs, for more speed")
+    times = json.loads(detail)
+    pairs = list(zip(times["pcie"], times["nccl"], strict=True))
+    figures = " and ".join(f"{ours:.0f} us against NCCL's {usual:.0f}" for ours, usual in pairs)
+    if any(ours >= usual for ours, usual in pairs):
+        return Finding(name, "ok", f"stays off: {figures}")
+    pcie.remember(gpus[:ranks])
+    return Finding(name, "ok", f"on for --tp {ranks}: {figures}")
+
+
+def _on_ranks(module: str, backend: str, ranks: int, seconds: float) -> tuple[bool, str]:
+    command = [
+        sys.executable,
+        "-P",
+        "-m",
+        f"glm_server.machine.doctor.{module}",
+        backend,
+        str(ranks),
+    ]
+    as_served = {
+        "NCCL_SOCKET_IFNAME": "=lo",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+    }
+    return run_bounded(command, seconds, as_served | toolchain_environment())

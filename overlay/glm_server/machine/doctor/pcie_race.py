@@ -1,0 +1,84 @@
+"""Checks the PCIe all-reduce with known data, and times it beside NCCL, as decode steps use them.
+
+Prints the microseconds of both for each size, as JSON.
+"""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, distributed
+
+from glm_server.machine.doctor.all_reduce import on_every_rank
+
+HIDDEN, TOKENS = 6144, (1, 32)
+_CALLS, _ROUNDS = 50, 8
+Sum = Callable[[Tensor], Tensor]
+
+
+def _usual(values: Tensor) -> Tensor:
+    distributed.all_reduce(values)
+    return values
+
+
+def _candidate() -> Sum:
+    from flashinfer.comm import PcieIpcAllReduceWorkspace
+
+    assert distributed.group.WORLD is not None
+    workspace = PcieIpcAllReduceWorkspace(distributed.group.WORLD, max(TOKENS) * HIDDEN)
+
+    def add(values: Tensor) -> Tensor:
+        workspace.rebind_stream()  # a capture has its own, and nothing runs beside it
+        total: Tensor = workspace.all_reduce(values)
+        return total
+
+    return add
+
+
+def _replayable(run: Callable[[], None], device: torch.device) -> Callable[[], None]:
+    """Outside a CUDA graph, the time would be Python's."""
+    if device.type != "cuda":
+        return run
+    run()
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        run()
+    return graph.replay
+
+
+def _microseconds(add: Sum, tokens: int, device: torch.device) -> float:
+    rank, ranks = distributed.get_rank(), distributed.get_world_size()
+    values = torch.zeros(_CALLS, tokens, HIDDEN, dtype=torch.bfloat16, device=device)
+    sums: list[Tensor] = []
+
+    def add_all() -> None:
+        sums[:] = map(add, values)
+
+    run, seconds = _replayable(add_all, device), []
+    for round_ in range(_ROUNDS):
+        # Sums stay below 256, so bf16 holds them exactly in any order.
+        pattern = (torch.arange(values.numel(), device=device).view_as(values) + round_) % 7
+        values.copy_(pattern * (rank + 1))
+        distributed.barrier()
+        start = time.perf_counter()
+        run()
+        sums[-1][0, 0].item()  # waits for the GPU
+        seconds.append(time.perf_counter() - start)
+        if not torch.equal(torch.stack(sums).long(), pattern * (ranks * (ranks + 1) // 2)):
+            raise RuntimeError(f"rank {rank} received a wrong sum for {tokens} tokens")
+    return min(seconds) / _CALLS * 1e6
+
+
+def race(device: torch.device) -> str:
+    sums = {"pcie": _candidate(), "nccl": _usual}
+    return json.dumps(
+        {name: [_microseconds(add, n, device) for n in TOKENS] for name, add in sums.items()}
+    )
+
+
+if __name__ == "__main__":
+    on_every_rank(race)

@@ -1,0 +1,64 @@
+"""The GPUs that this process may use, asked of NVML so that no CUDA context is made."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+
+import pynvml
+
+from glm_server.base.errors import Refusal
+
+OLDEST_CAPABILITY = (8, 0)
+_NO_DRIVER = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+
+
+@dataclass(frozen=True)
+class Gpu:
+    index: int  # in PCI order
+    uuid: str
+    name: str
+    capability: tuple[int, int]
+    total_bytes: int
+    free_bytes: int
+
+
+def visible_gpus() -> list[Gpu]:
+    choice = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if choice is not None and choice.strip() in ("", "-1"):
+        return []
+    gpus = _installed_gpus()
+    if choice is None or not gpus:
+        return gpus
+    return [_named(gpus, word.strip()) for word in choice.split(",") if word.strip()]
+
+
+def _named(gpus: list[Gpu], word: str) -> Gpu:
+    for gpu in gpus:
+        if word == str(gpu.index) or (word.startswith("GPU-") and gpu.uuid.startswith(word)):
+            return gpu
+    remedy = f"list indexes from 0 to {len(gpus) - 1}, or UUIDs from `nvidia-smi -L`"
+    raise Refusal("CUDA_VISIBLE_DEVICES", f"there is no GPU {word!r}", remedy)
+
+
+def _installed_gpus() -> list[Gpu]:
+    try:
+        pynvml.nvmlInit()
+        try:
+            return [_describe(index) for index in range(pynvml.nvmlDeviceGetCount())]
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError as error:
+        if error.value in _NO_DRIVER:
+            return []
+        raise Refusal(
+            "the NVIDIA driver", f"NVML fails: {error}", "run `glm-server doctor`"
+        ) from None
+
+
+def _describe(index: int) -> Gpu:
+    handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+    memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+    major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
+    uuid, name = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
+    return Gpu(index, uuid, name, (major, minor), memory.total, memory.free)

@@ -1,0 +1,18 @@
+"""The memory that the kernels take: weights in their layout, and scratch."""
+
+from __future__ import annotations
+
+from glm_server.checkpoint.quant_types import QuantType, round_up
+
+# The kernels' layout pads a matrix to these multiples.
+PACKED_ROWS, PACKED_COLUMNS = 16, 256
+# The most that choosing keys allocates at once, whatever the context and the batch.
+INDEXER_SCRATCH_BYTES = 512 << 20
+# Likewise for a layer's experts, or a dense matrix decoded for a long prompt.
+MATMUL_SCRATCH_BYTES = 1 << 30
+
+
+def packed_size(quant: QuantType, stack: int, rows: int, columns: int) -> int:
+    """The bytes of a stack of matrices in the kernels' layout."""
+    blocks = round_up(columns, PACKED_COLUMNS) // PACKED_COLUMNS
+    return stack * round_up(rows, PACKED_ROWS) * blocks * quant.packed_bytes

@@ -1,0 +1,1 @@
+"""Starting a server and watching it: settings, admission, launch and supervision."""

@@ -1,0 +1,67 @@
+"""Holds a plan against this machine's memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import psutil
+
+from glm_server.base.errors import PassingRefusal, Refusal
+from glm_server.checkpoint.local import Model
+from glm_server.machine.gpus import Gpu, visible_gpus
+from glm_server.machine.service import STOP_THE_SERVICE, service_is_running_elsewhere
+from glm_server.planning.budget import Workload
+from glm_server.planning.plan import Plan, make_plan
+from glm_server.planning.remedies import remedies_for, shortfall_of
+from glm_server.planning.sizes import format_bytes
+
+Memory = Sequence[Sequence[int]]  # the total and free bytes of each card, or of the RAM
+
+
+@dataclass(frozen=True)
+class Machine:
+    gpus: tuple[Gpu, ...]  # none: the CPU
+    hosts: Sequence[Memory] = ()  # of every host; until they have met, each is taken for this one
+
+    @classmethod
+    def detect(cls, device: str) -> Machine:
+        gpus = () if device == "cpu" else tuple(visible_gpus())
+        if device == "cuda" and not gpus:
+            # At boot, the driver may not be up yet.
+            raise PassingRefusal("--device cuda", "no GPU is visible", "run `glm-server doctor`")
+        return cls(gpus)
+
+    def __str__(self) -> str:
+        names = sorted({gpu.name for gpu in self.gpus})
+        return f"{len(self.gpus)} x {', '.join(names)}" if names else "the CPU, with no GPU"
+
+    def memory(self) -> Memory:
+        ram = psutil.virtual_memory()
+        cards = [(gpu.total_bytes, gpu.free_bytes) for gpu in self.gpus]
+        return cards or [(ram.total, ram.available)]
+
+    def plan(self, model: Model, load: Workload, *, only_free: bool) -> Plan:
+        memories = self.hosts or [self.memory()] * load.hosts
+        hosts = [[free if only_free else total for total, free in host] for host in memories]
+        if self.gpus:
+            each = min(map(len, hosts))
+            return make_plan(model, [card for host in hosts for card in host[:each]], load)
+        tp = load.tp or 1
+        each = -(-tp * (load.pp or 1) // load.hosts) if load.pp or tp % load.hosts == 0 else tp
+        shares = [ram // each for (ram,) in hosts for _ in range(each)]
+        return make_plan(model, shares, replace(load, tp=tp, on_cpu=True))
+
+    def admit(self, model: Model, load: Workload, *, force: bool) -> Plan:
+        plan = self.plan(model, load, only_free=True)
+        if plan.fits or force:
+            return plan
+        idle = self.plan(model, load, only_free=False)
+        if not idle.fits:
+            options = "; or ".join([*remedies_for(idle), "--force, to try anyway"])
+            raise Refusal(model.files[0], f"does not fit on {self}: {shortfall_of(idle)}", options)
+        held = format_bytes(sum(idle.cards) - sum(plan.cards))
+        cause = f"would fit, but other programs hold {held}, so it is {shortfall_of(plan)}"
+        stop = "stop them (`nvidia-smi` lists them)" if self.gpus else "stop them"
+        remedy = STOP_THE_SERVICE if service_is_running_elsewhere() else f"{stop}, or give --force"
+        raise PassingRefusal(model.files[0], cause, remedy)

@@ -1,0 +1,1 @@
+"""Trying a whole server: `selftest` and `check`."""

@@ -1,0 +1,143 @@
+"""Tries the kernels, then the whole server, on this machine's GPUs."""
+
+from __future__ import annotations
+
+import os
+import platform
+import random
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
+from pathlib import Path
+
+from glm_server.demo import lines as demo
+from glm_server.machine.doctor.driver import kernel_version
+from glm_server.machine.doctor.finding import Finding
+from glm_server.planning.geometry import PAGE
+from glm_server.serving.admission import Machine
+from glm_server.serving.checks.live import known_answer, tool_call
+from glm_server.serving.checks.trial import StartFailed, trial_server
+from glm_server.serving.client import Client, RequestFailed
+from glm_server.serving.ram_cache import tier_flags
+from glm_server.serving.settings import Settings
+
+_REPORT = "run `glm-server doctor`; if that passes, report a bug with the report file"
+_SMALL_POOL = 4096
+_PACKAGES = ("glm-server", "sglang", "torch", "triton", "flashinfer-python", "transformers")
+
+
+def describe(machine: Machine) -> list[str]:
+    cards = [
+        f"GPU {g.index}: {g.name}, SM{g.capability[0]}{g.capability[1]}, {g.total_bytes >> 20} MiB"
+        for g in machine.gpus
+    ]
+    return [
+        ", ".join(f"{name} {metadata.version(name)}" for name in _PACKAGES),
+        f"Python {platform.python_version()}, {platform.platform()}",
+        f"Driver {kernel_version(Path('/')) or 'none'}",
+        *(cards or ["No GPU: the kernels run under Triton's interpreter, and the demo on the CPU"]),
+    ]
+
+
+def check_kernels(machine: Machine) -> Iterator[Finding]:
+    """Once for each kind of card, in a process of its own: a fault poisons a CUDA context."""
+    kinds = {gpu.name: {"CUDA_VISIBLE_DEVICES": gpu.uuid} for gpu in machine.gpus}
+    for variables in kinds.values() or [{"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}]:
+        command = [sys.executable, "-P", "-m", "glm_server.kernels.selfcheck"]
+        with subprocess.Popen(
+            command,
+            env=os.environ | variables,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        ) as process:
+            others, failed = [], False
+            for line in process.stdout or ():
+                verdict, _, rest = line.partition(" ")
+                name, _, detail = rest.strip().partition(": ")
+                if verdict == "ok":
+                    yield Finding(name, "ok", detail)
+                elif verdict == "FAIL":
+                    failed = True
+                    yield Finding(name, "fail", detail, _REPORT)
+                else:
+                    others.append(line)
+        if process.returncode and not failed:
+            yield Finding("kernels", "fail", "".join(others[-30:]).strip(), _REPORT)
+
+
+def check_demo(settings: Settings, *, second_tier: bool) -> Iterator[Finding]:
+    flags = settings.as_flags()
+    if second_tier:
+        flags = [*flags, f"--max-total-tokens={_SMALL_POOL}", *tier_flags(4)]
+    with tempfile.TemporaryDirectory() as folder:
+        log = Path(folder) / "log"
+        try:
+            with trial_server(flags, log) as (client, _):
+                yield Finding("start", "ok", f"the demo, with {' '.join(flags)}")
+                yield known_answer(client)
+                yield tool_call(client)
+                yield _batches(client)
+                if second_tier:
+                    yield resumes_from_ram(client, _SMALL_POOL)
+        except StartFailed as failure:
+            yield Finding("start", "fail", str(failure), _REPORT)
+
+
+def _batches(client: Client) -> Finding:
+    """Prompts past a page and past top-k, in batches that shrink through the captured sizes."""
+
+    def is_right(number: int) -> bool:
+        question, expected = [(demo.ARITHMETIC, demo.PRODUCT), (demo.GREETING, "demo")][number % 2]
+        system = {"role": "system", "content": "You are a helpful assistant. " * (1 + 40 * number)}
+        body = {
+            "messages": [system, {"role": "user", "content": question}],
+            "max_tokens": 200,
+            "temperature": 0,
+        }
+        reply = client.request("/v1/chat/completions", body, timeout=900)
+        return expected in (reply["choices"][0]["message"]["content"] or "")
+
+    try:
+        with ThreadPoolExecutor(count := 7) as pool:
+            right = sum(pool.map(is_right, range(count)))
+    except RequestFailed as error:
+        return Finding("batches", "fail", str(error), _REPORT)
+    detail = f"{right} of {count} concurrent answers are right"
+    return (
+        Finding("batches", "ok", detail)
+        if right == count
+        else Finding("batches", "fail", detail, _REPORT)
+    )
+
+
+def resumes_from_ram(client: Client, pool_tokens: int) -> Finding:
+    """A prefix that was pushed out of the pool must score as it did while in it."""
+    draw = random.Random(0)
+
+    def prompt() -> list[int]:
+        return draw.choices(range(256), k=5 * PAGE + 9)
+
+    def score(ids: list[int], new_tokens: int = 8) -> tuple[int, list[float]]:
+        sampling = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}
+        body = {"input_ids": ids, "sampling_params": sampling, "return_logprob": True}
+        facts = client.request("/generate", body, timeout=900)["meta_info"]
+        from_ram = (facts["cached_tokens_details"] or {}).get("host", 0)
+        return from_ram, [logprob for logprob, _, _ in facts["output_token_logprobs"]]
+
+    try:
+        score(kept := prompt())
+        _, before = score(kept)
+        for _ in range(2 * pool_tokens // len(kept)):
+            score(prompt(), 1)
+        from_ram, after = score(kept)
+    except RequestFailed as error:
+        return Finding("RAM cache", "fail", str(error), _REPORT)
+    moved = max(abs(old - new) for old, new in zip(before, after, strict=True))
+    detail = f"{from_ram} tokens came back from RAM, and logprobs moved by {moved:.1e}"
+    if from_ram and moved < 1e-3:
+        return Finding("RAM cache", "ok", detail)
+    return Finding("RAM cache", "fail", detail, "serve without --ram-cache, and report a bug")

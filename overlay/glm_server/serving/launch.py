@@ -1,0 +1,172 @@
+"""The engine's command line and environment, derived from a plan."""
+
+from __future__ import annotations
+
+import os
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from glm_server.checkpoint.model import GgufModel
+from glm_server.machine import pcie
+from glm_server.machine.gpus import Gpu
+from glm_server.machine.toolchain import toolchain_environment
+from glm_server.planning.budget import DRAFT_TOKENS, SCORED_TOKENS
+from glm_server.planning.geometry import PAGE
+from glm_server.planning.plan import Plan
+from glm_server.serving.address import Address
+from glm_server.serving.cluster import RENDEZVOUS_SCHEME, Cluster
+from glm_server.serving.ram_cache import tier_flags, tier_tokens
+from glm_server.serving.settings import Settings
+
+# A CPU pool is zeroed RAM, and no CPU fills a larger one.
+_CPU_CONTEXT = 65_536
+# The user's flags come later, and so override these.
+_SERVICE_FLAGS = (
+    "--served-model-name=glm-5",
+    "--reasoning-parser=glm45",
+    "--tool-call-parser=glm47",
+    "--constrained-json-max-whitespace-cnt=32",  # or a model can pad its JSON without end
+    "--max-queued-requests=1024",
+    "--uvicorn-access-log-exclude-prefixes",
+    *("/health", "/metrics"),
+    "--enable-cache-report",
+    "--enable-metrics",
+    "--sleep-on-idle",
+    "--skip-server-warmup",  # it has no key; the supervisor's first generation does its work
+)
+
+
+@dataclass(frozen=True)
+class Launch:
+    plan: Plan
+    address: Address
+    settings: Settings = field(default_factory=Settings)
+    sglang_flags: tuple[str, ...] = ()
+    cluster: Cluster = field(default_factory=Cluster)
+    gpus: tuple[Gpu, ...] = ()
+
+    @property
+    def context(self) -> int:
+        load = self.plan.load
+        return load.context or (
+            min(self.plan.context, _CPU_CONTEXT) if load.on_cpu else self.plan.context
+        )
+
+    @property
+    def pool_tokens(self) -> int | None:
+        """None leaves it to sglang, when a plan that does not fit was forced."""
+        load = self.plan.load
+        usable = max(self.context, _CPU_CONTEXT) if load.on_cpu else self.context * load.requests
+        return min(self.plan.max_tokens, -(-usable // PAGE) * PAGE) if self.plan.fits else None
+
+    @property
+    def warm_up(self) -> list[int]:
+        """Prompt lengths. Kernels compile once for each power of two, and no client should wait."""
+        longest = (
+            8 if self.plan.load.on_cpu else min(2 * self.plan.load.prefill_chunk, self.context // 2)
+        )
+        return [1 << power for power in range(3, longest.bit_length())]
+
+    @property
+    def _rendezvous(self) -> str:
+        return f"{self.cluster.addresses[0]}:{self.cluster.port + 1}"
+
+    def command(self) -> list[str]:
+        plan, load, model = self.plan, self.plan.load, self.plan.model
+        # Should more be in use than planned, sglang shrinks the pool to keep this much free.
+        kept_free = max(stage.workspace / stage.memory for stage in plan.stages)
+        flags = {
+            "model-path": model.files[0] if isinstance(model, GgufModel) else model.folder,
+            "host": self.address.ip,
+            "port": self.address.port,
+            "device": "cpu" if load.on_cpu else "cuda",
+            "tp-size": plan.tp,
+            "pp-size": plan.pp,
+            "dtype": "float32" if load.float32 else "bfloat16",
+            "kv-cache-dtype": _cache_type(plan),
+            "context-length": self.context,
+            "max-total-tokens": self.pool_tokens,
+            "max-running-requests": load.requests,
+            "chunked-prefill-size": load.prefill_chunk,
+            "max-prefill-tokens": load.prefill_chunk,
+            "mem-fraction-static": f"{max(1 - kept_free, 0.5):.3f}",
+        }
+        if load.mtp:
+            flags |= {
+                "speculative-algorithm": "EAGLE",
+                "speculative-eagle-topk": 1,
+                "speculative-num-steps": DRAFT_TOKENS - 1,
+                "speculative-num-draft-tokens": DRAFT_TOKENS,
+            }
+        if self.cluster.size > 1:
+            flags |= {
+                "nnodes": self.cluster.size,
+                "node-rank": self.cluster.rank,
+                "dist-init-addr": self._rendezvous,
+            }
+        words = [f"--{name}={value}" for name, value in flags.items() if value is not None]
+        # Running streams then get a token with each chunk of another's prompt. Those tokens count
+        # towards the chunk, and with less than a page left no prompt would be admitted.
+        if load.prefill_chunk - load.requests >= PAGE:
+            words.append("--enable-mixed-chunk")
+        if tier_bytes := self.settings.ram_cache_bytes:
+            pool = self.pool_tokens or self.context
+            words += tier_flags(tier_tokens(plan, pool, tier_bytes) / pool)
+        # -P keeps the working directory's files from shadowing modules.
+        engine = [sys.executable, "-P", "-m", "glm_server.engine.launch"]
+        return [*engine, *words, *_SERVICE_FLAGS, *self.sglang_flags]
+
+    def environment(self, scratch: Path) -> dict[str, str]:
+        plan, cluster = self.plan, self.cluster
+        shared, private = (
+            f"{RENDEZVOUS_SCHEME}://{self._rendezvous}",
+            f"file://{scratch}/rendezvous",
+        )
+        environment = {
+            **self.settings.as_environment(),
+            "SGLANG_LOGPROB_CHUNK_SIZE": str(SCORED_TOKENS),
+            # A grammar can rule out every token, and sampling from none would end the server.
+            "SGLANG_SANITIZE_NAN_LOGITS": "1",
+            # These dumps hold a half-dead engine up for a minute.
+            "SGLANG_CUDA_COREDUMP_BEFORE_CRASH": "0",
+            "SGLANG_PYSPY_DUMP_BEFORE_CRASH": "0",
+            # Without these four, sglang's internal ports open on every interface.
+            "SGLANG_HOST_IP": cluster.own_address,
+            "GLOO_SOCKET_IFNAME": cluster.interface,
+            "NCCL_SOCKET_IFNAME": f"={cluster.interface}",  # else it is a prefix
+            "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": shared if cluster.size > 1 else private,
+            "TMPDIR": str(scratch),
+        }
+        if plan.pp > 1:
+            sizes = (str(len(stage.layers)) for stage in plan.stages)
+            environment["SGLANG_PP_LAYER_PARTITION"] = ",".join(sizes)
+        if plan.load.on_cpu:
+            on_cpu = cpu_environment(plan.tp * plan.pp, self.settings.kernels, plan.load.mtp)
+            return environment | on_cpu | {"CUDA_VISIBLE_DEVICES": ""}
+        is_one_group = plan.pp == cluster.size == 1
+        if (
+            is_one_group
+            and pcie.VARIABLE not in os.environ
+            and pcie.is_proven(self.gpus[: plan.tp])
+        ):
+            environment[pcie.VARIABLE] = "1"
+        return environment | toolchain_environment() | {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+
+
+def _cache_type(plan: Plan) -> str:
+    # Always stated: to sglang's own backend, "auto" means fp8 on some cards.
+    return "fp8_e4m3" if plan.load.fp8_cache else "auto" if plan.load.float32 else "bfloat16"
+
+
+def cpu_environment(ranks: int, kernels: str, drafts: bool) -> dict[str, str]:
+    """What sglang needs to run on a CPU. Its processes read these as they import."""
+    cores = ",".join(map(str, sorted(os.sched_getaffinity(0))))
+    environment = {
+        "TORCHDYNAMO_DISABLE": "1",
+        "SGLANG_CPU_OMP_THREADS_BIND": "|".join([cores] * ranks),
+        "OMP_WAIT_POLICY": "PASSIVE",  # ranks share cores, and a spinning thread starves the rest
+        "SGLANG_ROPE_CACHE_FP32": "1",
+    }
+    # sglang's speculative worker has small Triton kernels of its own.
+    return environment | ({"TRITON_INTERPRET": "1"} if kernels == "triton" or drafts else {})

@@ -1,0 +1,113 @@
+"""From a model's name and the settings to a supervised engine, with the cheapest refusals first."""
+
+from __future__ import annotations
+
+import json
+import shlex
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from glm_server.api.access import Access
+from glm_server.api.keys import KEY_VARIABLE, MAKE_ONE, find_key
+from glm_server.base.errors import Refusal
+from glm_server.base.status import say
+from glm_server.checkpoint.local import read_local, servable
+from glm_server.demo.lines import DEMO_MODEL, GREETING
+from glm_server.hub.source import Remote, locate
+from glm_server.machine.toolchain import link_toolkit
+from glm_server.patching.apply import set_patched
+from glm_server.patching.pins import check_pins
+from glm_server.serving.address import Address
+from glm_server.serving.admission import Machine
+from glm_server.serving.client import Client
+from glm_server.serving.cluster import Cluster, Link, setup_of
+from glm_server.serving.launch import Launch
+from glm_server.serving.ram_cache import check_room
+from glm_server.serving.settings import Settings
+from glm_server.serving.supervisor import Supervisor
+
+
+class Start:
+    def __init__(self, name: str | None, sglang_flags: tuple[str, ...], settings: Settings) -> None:
+        """Checks all that needs neither a download nor the other hosts. No name is the demo."""
+        self._is_demo, self._sglang_flags, self._settings = not name, sglang_flags, settings
+        self._source = locate(name or str(DEMO_MODEL))
+        self._model = servable(self._source.read_headers(), settings.index_sharing)
+        self._machine = Machine.detect(settings.device)
+        self._cluster = Cluster.named(
+            settings.hosts, settings.cluster_interface, settings.cluster_port
+        )
+        self._tier_bytes = settings.ram_cache_bytes
+        self._load = settings.workload(on_cpu=not self._machine.gpus, hosts=self._cluster.size)
+        # The other hosts serve nothing but sglang's health route.
+        host = "127.0.0.1" if self._cluster.rank else settings.host
+        self._address = Address.resolve(host, settings.port)
+        self._access = _access(self._address, settings)
+        check_pins()
+
+    def admitted(self) -> Launch:
+        settings, gpus = self._settings, self._machine.gpus
+        plan = self._machine.admit(self._model, self._load, force=settings.force)
+        return Launch(plan, self._address, settings, self._sglang_flags, self._cluster, gpus)
+
+    def run(self, pull: Callable[[Remote], Path]) -> int:
+        """Returns the exit status, once the server has ended."""
+        settings = self._settings
+        self._address.check_free()
+        if isinstance(self._source, Remote):
+            self.admitted()  # before hours of download
+            self._model = servable(read_local(pull(self._source)), settings.index_sharing)
+        choices = {"kernels": settings.kernels, "flags": self._sglang_flags}
+        setup = setup_of(self._model, self._load, **choices, ram_cache=self._tier_bytes)
+        memories, links = self._cluster.meet(setup, self._machine.memory(), settings.start_timeout)
+        self._machine = replace(self._machine, hosts=memories)
+        launch = self.admitted()
+        if self._tier_bytes:
+            check_room(launch.plan, self._tier_bytes)
+        return self._supervise(launch, links)
+
+    def _supervise(self, launch: Launch, links: list[Link]) -> int:
+        settings, command, name = self._settings, launch.command(), Path(self._model.files[0]).name
+        name = "the demo, a tiny model that recites" if self._is_demo else name
+        split = f"--tp {launch.plan.tp} --pp {launch.plan.pp} --context {launch.context}"
+        say(f"Starting {name} on {self._machine}: {split}")
+        set_patched(True)
+        if self._machine.gpus:
+            link_toolkit()
+        if self._load.on_cpu and settings.kernels == "triton":  # one step can take minutes
+            patience = max(settings.stall_timeout, settings.start_timeout)
+            settings = replace(settings, stall_timeout=patience)
+        if any(flag.partition("=")[0] == "--log-level" for flag in self._sglang_flags):
+            settings = replace(settings, verbose=True)
+        if self._cluster.rank:
+            first = self._cluster.addresses[0]
+            client, serving = None, f"Serving {name} for {first}, which has the API"
+        else:
+            client = Client(self._address.local_url, self._access.key)
+            serving = f"Serving {name} at http://{self._address}"
+        example = _example(client) if client else None
+        supervisor = Supervisor(client, settings, launch.warm_up, serving, example, links)
+        with tempfile.TemporaryDirectory(prefix="glm-server-") as folder:
+            scratch = Path(folder)
+            environment = launch.environment(scratch) | self._access.hand_over(scratch)
+            return supervisor.run(command, environment, scratch)
+
+
+def _access(address: Address, settings: Settings) -> Access:
+    key = find_key(settings.api_key_file, KEY_VARIABLE, "api-key")
+    admin_key = find_key(settings.admin_key_file, None, "admin-key")
+    if key is None and not address.ip.is_loopback:
+        cause = "other machines could reach it, and there is no API key"
+        raise Refusal(f"--host {address.ip}", cause, f"{MAKE_ONE}, and give --api-key-file key")
+    if key and key == admin_key:
+        raise Refusal("--admin-key-file", "holds the ordinary key", MAKE_ONE)
+    return Access(key, admin_key)
+
+
+def _example(client: Client) -> str:
+    body = json.dumps({"messages": [{"role": "user", "content": GREETING}]})
+    headers = '-H "Content-Type: application/json"'
+    headers += ' -H "Authorization: Bearer $KEY"' if client.key else ""
+    return f"curl {client.url}/v1/chat/completions {headers} -d {shlex.quote(body)}"

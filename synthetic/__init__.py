@@ -1,0 +1,1 @@
+"""Made-up GLM-5 models and their tokenizer, for the tests, the benchmarks and the demo."""

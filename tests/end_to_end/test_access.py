@@ -1,0 +1,59 @@
+import re
+
+import httpx
+
+OPEN = {
+    *("/health", "/generate", "/tokenize", "/detokenize", "/v1/tokenize", "/v1/detokenize"),
+    *("/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/messages/count_tokens"),
+    *("/v1/models", "/v1/models/x", "/v1/responses", "/v1/responses/x", "/v1/responses/x/cancel"),
+}
+
+
+def status(demo, path, method="GET", **headers):
+    return httpx.request(method, demo.url + path, headers=headers, trust_env=False).status_code
+
+
+def test_either_header_carries_the_key(demo):
+    assert status(demo, "/v1/models", authorization=f"bearer {demo.key}") == 200
+    assert status(demo, "/v1/models", **{"x-api-key": demo.key}) == 200
+    assert status(demo, "/v1/models", authorization=f"Bearer {demo.key}x") == 401
+    assert status(demo, "/v1/models", authorization=f"Basic {demo.key}") == 401
+
+
+def test_only_health_needs_no_key(demo):
+    assert status(demo, "/health") == 200
+    for path in ("/v1/models", "/metrics", "/health_generate", "/health/../server_info", "/docs"):
+        assert status(demo, path) == 401
+
+
+def test_every_route_that_is_not_listed_is_closed(demo, http):
+    admin = {"Authorization": f"Bearer {demo.admin_key}"}
+    routes = http.get("/openapi.json", headers=admin).json()["paths"]
+    closed = [(re.sub("{.*}", "x", path), method) for path in routes for method in routes[path]]
+    closed = [(path, method) for path, method in closed if path not in OPEN]
+    assert len(closed) > 70
+    assert {http.request(method, path).status_code for path, method in closed} == {403}
+    assert http.post("/flush_cache", headers=admin).status_code == 200
+
+
+def test_no_key_shows_anywhere(demo, http):
+    info = http.get("/server_info", headers={"x-api-key": demo.admin_key}).text
+    workers = [str((process.cmdline(), process.environ())) for process in demo.processes()]
+    shown = " ".join([demo.log, info, http.get("/metrics").text, *demo.process.args, *workers])
+    assert "model_path" in info
+    assert demo.key not in shown
+    assert demo.admin_key not in shown
+
+
+def test_cors_is_for_the_configured_origin_alone(demo):
+    def allowed(origin):
+        headers = {"Origin": origin, "Access-Control-Request-Method": "POST"}
+        reply = httpx.options(f"{demo.url}/v1/chat/completions", headers=headers, trust_env=False)
+        return reply.headers.get("access-control-allow-origin")
+
+    assert allowed("https://chat.example") == "https://chat.example"
+    assert allowed("https://other.example") is None
+
+
+def test_metrics_are_on(http):
+    assert "sglang:generation_tokens_total" in http.get("/metrics").text

@@ -1,0 +1,141 @@
+"""The real server, against transformers on the same weights."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+from glm_server.checkpoint.quant_types import QUANT_TYPES
+from synthetic.tiny import mixed_model, prompt
+from tests.support.agreement import (
+    assert_holds_what_was_planned,
+    decode_errors,
+    is_exact,
+    prefill_errors,
+)
+from tests.support.servers import serving
+from tests.support.streams import assert_streams_during_a_prefill
+
+EXACTLY = ("--dtype", "float32")
+SMALL_CHUNKS = ("--chunked-prefill-size", 128, "--max-running-requests", 8)
+
+
+@pytest.fixture(scope="module")
+def two_ranks(tiny_file, tmp_path_factory):
+    flags = ("--tp", 2, *SMALL_CHUNKS)
+    folder = tmp_path_factory.mktemp("server")
+    with serving(folder, tiny_file.parent, *EXACTLY, *flags, GLM_SERVER_PREFETCH="1") as server:
+        yield server
+
+
+def test_the_model_holds_every_type(tiny):
+    assert {quant.name for _, quant in tiny.tensors.values()} == set(QUANT_TYPES)
+
+
+def test_chunked_prefill_on_two_ranks(two_ranks, tiny):
+    within, beyond = prefill_errors(two_ranks, tiny)
+    assert is_exact(within)
+    assert is_exact(beyond)
+
+
+def test_a_batch_decodes_across_page_and_top_k_boundaries(two_ranks, tiny):
+    prompts = [prompt(length, seed=1) for length in (1, 12, 60, 125)]
+    for ids, reply in zip(prompts, two_ranks.generate(prompts, 8), strict=True):
+        assert is_exact(decode_errors(tiny, ids, reply))
+
+
+def test_a_cached_prefix_keeps_its_index_keys(two_ranks, tiny):
+    shared = prompt(130, seed=2)
+    two_ranks.generate(shared, 1)
+    ids = shared + prompt(9)
+    reply = two_ranks.generate(ids, 8)
+    assert reply["meta_info"]["cached_tokens"] == 128
+    assert is_exact(decode_errors(tiny, ids, reply))
+
+
+def test_a_stream_keeps_moving_during_a_prefill(two_ranks):
+    assert_streams_during_a_prefill(two_ranks, 128)
+
+
+def test_the_log_tells_of_progress_and_index_sharing(two_ranks):
+    assert "Loading weights: 100%" in two_ranks.log
+    assert "2 of 4 layers run an indexer" in two_ranks.log
+
+
+def test_two_ranks_hold_what_was_planned(two_ranks, tiny_file):
+    assert_holds_what_was_planned(two_ranks, tiny_file, *EXACTLY, "--tp", 2)
+
+
+def test_every_port_is_on_loopback(two_ranks):
+    sockets = [c for process in two_ranks.processes() for c in process.net_connections()]
+    assert {c.laddr.ip for c in sockets if c.status == "LISTEN"} == {"127.0.0.1"}
+
+
+def test_a_safetensors_checkpoint(tiny, tiny_safetensors, tmp_path):
+    with serving(tmp_path, tiny_safetensors, *EXACTLY) as server:
+        assert all(map(is_exact, prefill_errors(server, tiny)))
+        assert_holds_what_was_planned(server, tiny_safetensors, *EXACTLY)
+
+
+def test_bf16_with_an_fp8_cache(tiny, tiny_file, tmp_path):
+    arguments = (tiny_file, "--kv-cache-dtype", "fp8")
+    with serving(tmp_path, *arguments) as server:
+        within, beyond = prefill_errors(server, tiny)
+        assert_holds_what_was_planned(server, *arguments)
+    # Rounding flips some top-k choices. Dense attention is off by 0.5.
+    assert within.median() < 0.08
+    assert beyond.median() < 0.3
+
+
+@pytest.mark.slow
+def test_plain_sglang_serves_tied_embeddings_from_any_shard(tmp_path):
+    tied = mixed_model(tie_word_embeddings=True)
+    tied.write(tmp_path / "tied.gguf", tensors_per_shard=50)
+    with serving(
+        tmp_path,
+        *("--model-path", max(tmp_path.glob("*.gguf")), "--max-total-tokens", 4096, *EXACTLY),
+        "--disable-radix-cache",
+        program=(Path(sys.executable).with_name("sglang"), "serve"),
+        ready="ready to roll",
+        SGLANG_HOST_IP="127.0.0.1",
+        GLOO_SOCKET_IFNAME="lo",
+        SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE=f"file://{tmp_path}/rendezvous",
+    ) as server:
+        assert all(map(is_exact, prefill_errors(server, tied)))
+        ids, sampling = prompt(5), {"temperature": 0, "max_new_tokens": 1}
+        embedded = tied.oracle.model.embed_tokens.weight[ids].tolist()
+        reply = server.request("/generate", {"input_embeds": embedded, "sampling_params": sampling})
+        assert reply["output_ids"] == server.generate(ids, 1)["output_ids"]
+
+
+@pytest.mark.slow
+def test_the_triton_kernels_interpreted(tiny, tiny_file, tmp_path):
+    with serving(tmp_path, tiny_file, *EXACTLY, "--kernels", "triton") as server:
+        assert all(map(is_exact, prefill_errors(server, tiny, lengths=(5, 40))))
+        assert is_exact(decode_errors(tiny, prompt(20), server.generate(prompt(20), 3)))
+        assert_holds_what_was_planned(server, tiny_file, *EXACTLY, "--kernels", "triton")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "tp", "spares_short_prompts"),
+    [
+        ("dense_attention", 1, True),
+        ("half_split_indexer_rope", 1, True),
+        ("same_slice_on_every_rank", 2, False),
+    ],
+)
+def test_the_comparison_notices(fault, tp, spares_short_prompts, tiny, tiny_file, tmp_path):
+    with serving(tmp_path, tiny_file, *EXACTLY, "--tp", tp, probes=[fault]) as server:
+        within, beyond = prefill_errors(server, tiny)
+    assert is_exact(within) == spares_short_prompts
+    assert beyond.median() > 0.02
+
+
+@pytest.mark.slow
+def test_a_pipeline_hands_a_selection_to_the_next_stage(tiny, tiny_file, tmp_path):
+    # A stage for each layer, so both layers that share a selection get it from another process.
+    with serving(tmp_path, tiny_file, *EXACTLY, "--pp", 4, *SMALL_CHUNKS) as server:
+        assert_streams_during_a_prefill(server, 128, stages=4)
+        assert all(map(is_exact, prefill_errors(server, tiny)))
+        assert is_exact(decode_errors(tiny, prompt(60), server.generate(prompt(60), 8)))

@@ -1,0 +1,259 @@
+"""Each fault on a stand-in /proc, /sys and /dev."""
+
+import errno
+import json
+import os
+import platform
+import shutil
+import struct
+import subprocess
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from glm_server.machine import pcie, toolchain
+from glm_server.machine.doctor import all_reduce, cuda, environment, examination
+from glm_server.machine.doctor.finding import Finding
+from glm_server.machine.gpus import Gpu
+from tests.support.servers import run_cli
+
+VERSION = "NVRM version: NVIDIA UNIX Open Kernel Module for x86_64  580.95.05  Release Build\n"
+BRIDGE, LIBRARIES = "sys/devices/pci0000:00/0000:00:01.0", f"usr/lib/{platform.machine()}-linux-gnu"
+CARD = f"{BRIDGE}/0000:01:00.0"
+XID = "4,90,{}000000,-;NVRM: Xid (PCI:0000:01:00): {}, pid=1, name=python\n"
+
+
+def config_space(acs_control):
+    # Error reporting comes first, and links to ACS.
+    space = bytearray(4096)
+    struct.pack_into("<HH", space, 0x100, 0x0001, 0x148 << 4 | 1)
+    struct.pack_into("<4H", space, 0x148, 0x000D, 1, 0x5F, acs_control)
+    return bytes(space)
+
+
+def link(target):
+    return SimpleNamespace(target=target)
+
+
+HEALTHY = {
+    "proc/driver/nvidia/version": VERSION,
+    # The nodes stand in as links to /dev/null, whose major is 1.
+    "proc/devices": "Character devices:\n  1 nvidia\n  1 nvidia-uvm\n\nBlock devices:\n  8 sd\n",
+    "proc/uptime": "200000.00 1.00",
+    "proc/self/limits": "Max locked memory         unlimited            unlimited            bytes",
+    "sys/module/nvidia_uvm/parameters/uvm_disable_hmm": "Y\n",
+    "dev/kmsg": XID.format(5, 79),  # days ago
+    "dev/shm/file": "",
+    **{
+        f"dev/{node}": link("/dev/null")
+        for node in ("nvidiactl", "nvidia0", "nvidia1", "nvidia-uvm")
+    },
+    f"{LIBRARIES}/libcuda.so.1": link("libcuda.so.580.95.05"),
+    **{f"{LIBRARIES}/libcuda.so.{version}": "" for version in ("580.95.05", "580.95.06", "580.9")},
+    f"{BRIDGE}/config": config_space(0x01),
+}
+for address in ("0000:01:00.0", "0000:02:00.0"):
+    HEALTHY |= {
+        f"sys/bus/pci/devices/{address}": link(f"../../../../{BRIDGE}/{address}"),
+        f"{BRIDGE}/{address}/vendor": "0x10de\n",
+        f"{BRIDGE}/{address}/class": "0x030000\n",
+        f"{BRIDGE}/{address}/driver": link("drivers/nvidia"),
+        f"{BRIDGE}/{address}/iommu_group/type": "identity\n",
+    }
+
+
+@pytest.fixture
+def examine(tmp_path, monkeypatch):
+    def stand_in_libcuda(result):
+        (tmp_path / "cuda.c").write_text(f"int cuInit(int flags) {{ return {result}; }}")
+        subprocess.run(["gcc", "-shared", "-o", "libcuda.so.1", "cuda.c"], cwd=tmp_path, check=True)
+        monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
+
+    def run(changes=None, cu_init=0, capability=(12, 0)):
+        for name, content in (HEALTHY | (changes or {})).items():
+            path = tmp_path / "root" / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if isinstance(content, SimpleNamespace):
+                path.symlink_to(content.target)
+            elif content is not None:
+                path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        stand_in_libcuda(cu_init)
+        monkeypatch.setattr(
+            examination, "visible_gpus", lambda: [Gpu(0, "", "RTX", capability, 1, 1)]
+        )
+        monkeypatch.setattr(environment, "check_toolchain", lambda: Finding("toolchain", "ok", ""))
+        return {f.name: f for f in examination.examine(tmp_path / "root") if f.remedy}
+
+    return run
+
+
+def test_a_healthy_host(examine):
+    assert examine() == {}
+
+
+@pytest.mark.parametrize(
+    ("changes", "name", "status", "phrase"),
+    [
+        ({"proc/driver/nvidia/version": None}, "driver", "fail", "not loaded"),
+        (
+            {
+                "proc/driver/nvidia/version": VERSION.replace("580.95.05", "580.9"),
+                f"{LIBRARIES}/libcuda.so.1": link("libcuda.so.580.9"),
+            },
+            "driver",
+            "fail",
+            "older than",
+        ),
+        (
+            {"proc/driver/nvidia/version": VERSION.replace("Open Kernel", "x86_64 Kernel")},
+            "open modules",
+            "fail",
+            "proprietary",
+        ),
+        (
+            {f"{LIBRARIES}/libcuda.so.1": link("libcuda.so.580.95.06")},
+            "user space",
+            "fail",
+            "580.95.06",
+        ),
+        ({f"{LIBRARIES}/libcuda.so.1": None}, "user space", "fail", "not installed"),
+        ({f"{CARD}/driver": link("drivers/vfio-pci")}, "cards", "warn", "vfio-pci holds"),
+        ({"dev/nvidia-uvm": None}, "device nodes", "fail", "missing"),
+        ({"dev/nvidia1": ""}, "device nodes", "fail", "empty file"),
+        ({"proc/devices": "  1 nvidia\n510 nvidia-uvm\n"}, "device nodes", "fail", "stale major 1"),
+        ({"sys/module/nvidia_uvm/parameters/uvm_disable_hmm": "N"}, "hmm", "fail", "on;"),
+        ({"sys/module/nvidia_uvm/parameters/uvm_disable_hmm": None}, "hmm", "fail", "not loaded"),
+        ({f"{CARD}/iommu_group/type": "DMA-FQ"}, "iommu", "warn", "translates"),
+        ({f"{BRIDGE}/config": config_space(0x1D)}, "acs", "warn", "0000:00:01.0"),
+        ({"dev/kmsg": XID.format(199_000, 79)}, "xid errors", "fail", "Xid 79"),
+        ({"dev/kmsg": XID.format(199_000, 31)}, "xid errors", "warn", "Xid 31"),
+        (
+            {"proc/self/limits": "Max locked memory  8388608  8388608  bytes"},
+            "memlock",
+            "warn",
+            "8.0 MiB",
+        ),
+    ],
+)
+def test_one_fault_gives_one_finding(examine, changes, name, status, phrase):
+    findings = examine(changes)
+    assert {key: finding.status for key, finding in findings.items()} == {name: status}
+    assert phrase in findings[name].detail
+
+
+@pytest.mark.parametrize(
+    ("number", "phrase"), [(errno.EPERM, "device rule"), (errno.EACCES, "this user")]
+)
+def test_a_denied_node(examine, monkeypatch, number, phrase):
+    real_open = os.open
+
+    def deny(path, *arguments, **options):
+        if str(path).endswith("nvidia-uvm"):
+            raise OSError(number, os.strerror(number))
+        return real_open(path, *arguments, **options)
+
+    monkeypatch.setattr(os, "open", deny)
+    assert phrase in examine()["device nodes"].detail
+
+
+def test_a_failing_cu_init(examine):
+    assert "HMM" in examine(cu_init=3)["cuInit"].remedy
+
+
+def test_an_old_card(examine):
+    assert "SM75" in examine(capability=(7, 5))["capability"].detail
+
+
+def test_little_shared_memory(examine, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=64 << 20))
+    assert "64.0 MiB" in examine()["/dev/shm"].detail
+
+
+def test_a_wrong_pin_and_a_missing_patch(examine, monkeypatch):
+    monkeypatch.setattr("glm_server.patching.apply.missing_patches", lambda: ["0001"])
+    monkeypatch.setattr("glm_server.patching.pins.PINS", {"sglang": "9"})
+    assert set(examine()) == {"pins", "patches"}
+
+
+def test_the_all_reduce_passes_and_is_bounded():
+    assert "right on 2 ranks" in cuda.check_all_reduce(2, "gloo").detail
+    assert cuda.check_all_reduce(2, "gloo", seconds=0.01).detail == "no answer in 0.01 s"
+
+
+def test_the_all_reduce_notices_wrong_data(monkeypatch, tmp_path):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setattr(torch.distributed, "all_reduce", lambda values: values[-1].add_(1))
+    with pytest.raises(RuntimeError, match="wrong sum"):
+        all_reduce._run_rank(0, all_reduce.check_sums, "gloo", 1, str(tmp_path))
+    torch.distributed.destroy_process_group()
+
+
+_FLASHINFER = """
+import time
+from torch import distributed
+real = distributed.all_reduce
+distributed.all_reduce = lambda values: time.sleep({nccl}) or real(values)
+
+class PcieIpcAllReduceWorkspace:
+    def __init__(self, group, max_numel): pass
+    def rebind_stream(self): pass
+    def all_reduce(self, values):
+        time.sleep({pcie})
+        real(total := values.clone())
+        total[-1, -1] += {error}
+        return total
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("stand_in", "phrase"),
+    [
+        ({"nccl": 0.01, "pcie": 0, "error": 0}, "on for --tp 2"),
+        ({"nccl": 0, "pcie": 0.01, "error": 0}, "stays off"),
+        ({"nccl": 0.01, "pcie": 0, "error": 1}, "wrong sum"),
+    ],
+)
+def test_the_pcie_all_reduce_is_on_only_if_right_and_faster(
+    tmp_path, monkeypatch, stand_in, phrase
+):
+    (tmp_path / "flashinfer").mkdir()
+    (tmp_path / "flashinfer/__init__.py").touch()
+    (tmp_path / "flashinfer/comm.py").write_text(_FLASHINFER.format(**stand_in))
+    for name in ("PYTHONPATH", "XDG_CACHE_HOME"):
+        monkeypatch.setenv(name, str(tmp_path))
+    gpus = [Gpu(number, f"GPU-{number}", "RTX", (12, 0), 1, 1) for number in range(3)]
+    pcie.remember(gpus[:2])
+    assert phrase in cuda.check_pcie_all_reduce(gpus, "gloo").detail
+    assert pcie.is_proven(gpus[:2]) == phrase.startswith("on")
+
+
+def test_a_broken_compiler(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("NVCC_PREPEND_FLAGS", "-ccbin /bin/false")
+    assert environment.check_toolchain().status == "fail"
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert "gcc, g++" in environment.check_toolchain().detail
+
+
+@pytest.mark.parametrize("folder", [LIBRARIES, "usr/lib64"])
+def test_the_linker_gets_the_64_bit_driver(tmp_path, monkeypatch, folder):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    for each in folder, "usr/lib/i386-linux-gnu", "usr/lib32", "usr/lib":
+        (tmp_path / each).mkdir(parents=True, exist_ok=True)
+        (tmp_path / each / "libcuda.so.1").touch()
+    toolchain.link_toolkit(tmp_path)
+    linked = (toolchain.cuda_home() / "lib64/libcuda.so").readlink()
+    assert linked == tmp_path / folder / "libcuda.so.1"
+
+
+def test_without_a_gpu_it_says_so(tmp_path, monkeypatch):
+    monkeypatch.setattr(environment, "check_toolchain", lambda: Finding("toolchain", "ok", ""))
+    assert "no NVIDIA GPU" in {f.name: f.detail for f in examination.examine(tmp_path)}["cards"]
+
+
+def test_the_command_compiles_with_the_pinned_toolchain(tmp_path):
+    checks = json.loads(run_cli("doctor", "--json", XDG_CACHE_HOME=str(tmp_path)).stdout)["checks"]
+    statuses = {check["name"]: check["status"] for check in checks}
+    assert [statuses[name] for name in ("toolchain", "pins", "patches")] == ["ok"] * 3

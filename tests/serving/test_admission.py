@@ -1,0 +1,111 @@
+from pathlib import Path
+
+import pytest
+
+from glm_server.base.errors import Refusal
+from glm_server.checkpoint.model import open_model
+from glm_server.machine import gpus, pcie
+from glm_server.planning.budget import Workload
+from glm_server.planning.sizes import GIB
+from glm_server.serving.address import Address
+from glm_server.serving.admission import Machine
+from glm_server.serving.launch import Launch
+from tests.support.servers import assert_refused, run_cli
+
+
+def cards(count, free=95):
+    return tuple(
+        gpus.Gpu(n, f"GPU-{n}abc", "RTX", (12, 0), 96 * GIB, free * GIB) for n in range(count)
+    )
+
+
+@pytest.fixture(scope="module")
+def model(hollow):
+    return open_model(hollow)
+
+
+def test_the_flags_follow_the_plan_of_free_memory(model):
+    plan = Machine(cards(4, free=90)).admit(model, Workload(), force=False)
+    launch = Launch(plan, Address.resolve("localhost", 8000), sglang_flags=("--log-level", "debug"))
+    assert plan.max_tokens < Machine(cards(4)).admit(model, Workload(), force=False).max_tokens
+    expected = {
+        "--tp-size=4",
+        "--device=cuda",
+        "--host=127.0.0.1",
+        f"--max-total-tokens={plan.max_tokens}",
+    }
+    assert expected <= set(launch.command())
+    assert launch.command()[-2:] == ["--log-level", "debug"]
+    assert launch.warm_up[-1] == 2 * plan.load.prefill_chunk
+    assert "CUDA_HOME" in launch.environment(Path("scratch"))
+
+
+@pytest.mark.parametrize(
+    ("machine", "status", "phrase"),
+    [(cards(2), 2, "1 more of"), (cards(4, free=20), 75, "other programs hold")],
+)
+def test_what_cannot_fit_is_refused_unless_forced(model, machine, status, phrase):
+    with pytest.raises(Refusal, match=phrase) as refusal:
+        Machine(machine).admit(model, Workload(), force=False)
+    assert refusal.value.exit_status == status
+    assert not Machine(machine).admit(model, Workload(), force=True).fits
+
+
+def test_a_cpu_is_held_to_its_ram(hollow):
+    arguments = (
+        "serve",
+        hollow,
+        "--device",
+        "cpu",
+        "--dry-run",
+        "--tp",
+        8,
+        "--chunked-prefill-size",
+        1 << 30,
+    )
+    assert_refused(run_cli(*arguments), "does not fit", "--force")
+    forced = run_cli(*arguments, "--force").stdout
+    assert f"--model-path={hollow}" in forced
+    assert "SGLANG_HOST_IP=127.0.0.1" in forced
+
+
+def test_the_pcie_all_reduce_follows_the_doctors_verdict(model, monkeypatch, tmp_path):
+    def is_on(machine):
+        plan = Machine(machine).admit(model, Workload(), force=False)
+        launch = Launch(plan, Address.resolve("localhost", 8000), gpus=machine)
+        return pcie.VARIABLE in launch.environment(tmp_path)
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert not is_on(cards(4))
+    pcie.remember(cards(4))
+    assert is_on(cards(4))
+    assert not is_on(cards(8))
+    assert not is_on(cards(5)[1:])
+
+
+@pytest.mark.parametrize(
+    ("hosts", "interface", "cause"),
+    [
+        ("127.0.0.1,127.0.0.2", None, "one is missing"),
+        ("127.0.0.1", "lo", "two or more"),
+        ("127.0.0.1, 127.0.0.1", "lo", "different"),
+        ("127.0.0.1,gpu-b", "lo", "gpu-b"),
+        ("127.0.0.2,127.0.0.3", "lo", "lacks 127.0.0.1"),
+        ("127.0.0.1,127.0.0.2", "eht1", "no such interface"),
+    ],
+)
+def test_hosts_that_make_no_cluster(hosts, interface, cause):
+    named = ("--cluster-interface", interface) if interface else ()
+    assert_refused(run_cli("serve", "--hosts", hosts, *named, "--dry-run"), cause)
+
+
+@pytest.mark.parametrize(
+    ("choice", "indexes"), [("2, 0", [2, 0]), ("GPU-1a", [1]), ("", []), ("-1", [])]
+)
+def test_cuda_visible_devices(monkeypatch, choice, indexes):
+    monkeypatch.setattr(gpus, "_installed_gpus", lambda: list(cards(3)))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", choice)
+    assert [gpu.index for gpu in gpus.visible_gpus()] == indexes
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,3")
+    with pytest.raises(Refusal, match="no GPU '3'"):
+        gpus.visible_gpus()

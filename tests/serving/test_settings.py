@@ -1,0 +1,33 @@
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from glm_server.serving.settings import Settings, handed_over
+from tests.support.servers import run_cli
+
+CHOSEN = Settings(tp=2, mtp=True, kernels="torch", cors_origin=["https://a.example", "b c"])
+
+
+@pytest.fixture(autouse=True)
+def fresh():
+    handed_over.cache_clear()
+    yield
+    handed_over.cache_clear()
+
+
+def test_a_worker_gets_the_settings_but_no_key_file(monkeypatch):
+    for name, value in replace(CHOSEN, api_key_file=Path("key")).as_environment().items():
+        monkeypatch.setenv(name, value)
+    assert handed_over() == CHOSEN
+
+
+def test_flags_give_the_same_settings_back():
+    (value,) = CHOSEN.as_environment().values()
+    assert value in run_cli("serve", *CHOSEN.as_flags(), "--dry-run").stdout
+
+
+def test_plain_sglang_has_variables(monkeypatch):
+    monkeypatch.setenv("GLM_SERVER_KERNELS", "triton")
+    monkeypatch.setenv("GLM_SERVER_INDEX_SHARING", "none")
+    assert handed_over() == Settings(kernels="triton", index_sharing="none")

@@ -1,0 +1,165 @@
+"""Signals and faults, on real servers."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+
+import httpx
+import psutil
+import pytest
+
+from glm_server.serving.client import Client
+from glm_server.serving.settings import Settings
+from glm_server.serving.supervisor import Supervisor
+from tests.support.servers import free_port, probe_environment, run_cli, serving, wait_until
+
+
+@pytest.fixture
+def systemd():
+    """The address of a stand-in for systemd's notification socket, and the lines that reach it."""
+    address, lines = f"glm-server-test-{os.getpid()}-{time.monotonic()}", []
+
+    def listen():
+        while message := listener.recv(65536):
+            lines.extend(message.decode().splitlines())
+
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as listener:
+        listener.bind(f"\0{address}")
+        threading.Thread(target=listen, daemon=True).start()
+        yield f"@{address}", lines
+        listener.sendto(b"", f"\0{address}")
+
+
+def worker(server, name):
+    return next(process for process in server.processes() if name in process.cmdline()[0])
+
+
+def any_alive(processes):
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                return True
+    return False
+
+
+@contextlib.contextmanager
+def streaming(server, tokens):
+    body = {
+        "text": "a",
+        "stream": True,
+        "sampling_params": {"max_new_tokens": tokens, "ignore_eos": True},
+    }
+    with httpx.stream(
+        "POST", f"{server.url}/generate", json=body, timeout=120, trust_env=False
+    ) as reply:
+        events = (line[6:] for line in reply.iter_lines() if line.startswith("data: {"))
+        next(events)
+        yield map(json.loads, events)
+
+
+@pytest.mark.parametrize("to_every_process", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_a_stop_finishes_streams_and_refuses_new_requests(tmp_path, systemd, to_every_process):
+    address, told = systemd
+    with serving(tmp_path, NOTIFY_SOCKET=address) as server, streaming(server, 600) as events:
+        assert len(server.log.partition("  curl")[0].splitlines()) < 12, server.log
+        assert "warning" not in server.log
+        workers = server.processes()
+        for process in (server.process, *(workers if to_every_process else ())):
+            process.send_signal(signal.SIGTERM)
+        wait_until(lambda: "Draining" in server.log, 30, "the drain")
+        late = httpx.post(
+            f"{server.url}/generate",
+            json={"text": "a"},
+            headers={"Origin": "https://a.example"},
+            trust_env=False,
+        )
+        assert late.status_code == 503
+        assert "access-control-allow-origin" not in late.headers
+        assert [*events][-1]["meta_info"]["completion_tokens"] == 600
+        assert server.process.wait(60) == 0
+    assert not any_alive(workers)
+    ready = told.index("READY=1")
+    assert any(line.startswith("STATUS=Loading weights: 100%") for line in told[:ready])
+    assert any(line.startswith("EXTEND_TIMEOUT_USEC=") for line in told[:ready])
+    assert told[ready + 1].startswith("STATUS=Serving the demo")
+    assert told[ready + 1].endswith(server.url)
+    assert {"WATCHDOG=1", "STOPPING=1"} <= set(told[ready:])
+
+
+@pytest.mark.slow
+def test_a_drain_has_a_deadline(tmp_path):
+    with serving(tmp_path, "--drain-timeout", 1) as server, streaming(server, 60_000) as events:
+        workers = server.processes()
+        server.process.terminate()
+        with pytest.raises(httpx.RemoteProtocolError):
+            list(events)
+        assert server.process.wait(60) == 0
+    assert not any_alive(workers)
+
+
+def test_a_busy_engine_is_left_alone_and_a_frozen_one_is_ended(tmp_path):
+    with serving(tmp_path, "--stall-timeout", 8) as server:
+        with streaming(server, 60_000) as events:
+            busy_until = time.monotonic() + 12
+            assert any(time.monotonic() > busy_until for _ in events)
+        workers = server.processes()
+        worker(server, "scheduler").suspend()
+        assert server.process.wait(60) == 1
+    assert "frozen" in server.log
+    assert not any_alive(workers)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["scheduler", "detokenizer"])
+def test_a_killed_worker_ends_the_server(tmp_path, name):
+    # With no stall timeout to fall back on.
+    with serving(tmp_path, "--stall-timeout", 9999) as server:
+        workers = server.processes()
+        worker(server, name).kill()
+        assert server.process.wait(45) == 1
+    assert not any_alive(workers)
+
+
+@pytest.mark.slow
+def test_a_killed_supervisor_leaves_no_worker(tmp_path):
+    with serving(tmp_path) as server:
+        workers = server.processes()
+        server.process.kill()
+        wait_until(lambda: not any_alive(workers), 30, "the workers to end")
+
+
+@pytest.mark.slow
+def test_a_port_that_is_taken_during_the_start_ends_it(tmp_path):
+    port, probes = str(free_port()), probe_environment(tmp_path, ["takes_the_port"])
+    result = run_cli("serve", "--device=cpu", "--port", port, timeout=300, PORT=port, **probes)
+    assert result.returncode == 1
+    assert "address already in use" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("engine", "status", "line"),
+    [
+        ("time.sleep(60)", 1, "the start made no progress for 3 s"),
+        (
+            "for n in range(5): report_progress(n); time.sleep(1)",
+            1,
+            "exited with status 0 after: 4",
+        ),
+        ("report_refusal('no: fix'); exit(2)", 2, "STATUS=no: fix"),
+    ],
+)
+def test_a_start_that_does_not_finish(tmp_path, systemd, monkeypatch, engine, status, line):
+    monkeypatch.setenv("NOTIFY_SOCKET", systemd[0])
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    client = Client(f"http://127.0.0.1:{free_port()}")
+    command = [sys.executable, "-c", f"import time\nfrom glm_server.base.status import *\n{engine}"]
+    assert (
+        Supervisor(client, Settings(start_timeout=3), [8], "", None).run(command, {}, tmp_path)
+        == status
+    )
+    wait_until(lambda: line in "".join(systemd[1]), 5, line)
