@@ -47,7 +47,7 @@ def bench_serve(
     """
     flags = flags or []
     if model and model.startswith("-"):  # a flag of that benchmark, where MODEL could stand
-        model, flags = None, [model, *flags]
+        flags, model = [model, *flags], None
     if not model and any(flag.startswith("--dataset-name") for flag in flags):
         raise Refusal("--dataset-name", "needs a tokenizer", "give MODEL after the URL")
     client = Client.at(url, find_key(api_key_file, KEY_VARIABLE, "api-key"))
