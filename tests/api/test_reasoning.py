@@ -36,7 +36,12 @@ def test_a_request_gets_what_the_template_can_do(release, asked, thinking, effor
     tokenizer = build_tokenizer()
     tokenizer.chat_template = TEMPLATES[release]
     variables = None if thinking is None else {"enable_thinking": thinking}
-    request = SimpleNamespace(reasoning_effort=asked, chat_template_kwargs=variables, messages=[])
+    request = SimpleNamespace(
+        reasoning_effort=asked,
+        chat_template_kwargs=variables,
+        messages=[],
+        continue_final_message=False,
+    )
     adapt(request, abilities_of(tokenizer))
     assert request.reasoning_effort == effort
     assert (request.chat_template_kwargs or {}).get("enable_thinking") is thinks

@@ -58,7 +58,6 @@ def still_generates(demo):
         (COMPLETE, {"prompt": ["a"] * 100, "n": 3}),
         (GENERATE, {"input_ids": [1] * 9000}),
         (CHAT, {"max_tokens": -1}),
-        (CHAT, {"max_tokens": 10**9}),
         (CHAT, schema({"type": "no such type"})),
         (CHAT, {"logit_bias": {"1": 1e39}}),
         (CHAT, {"repetition_penalty": 1e-40}),

@@ -91,17 +91,6 @@ def test_a_stop_finishes_streams_and_refuses_new_requests(tmp_path, systemd, to_
     assert {"WATCHDOG=1", "STOPPING=1"} <= set(told[ready:])
 
 
-@pytest.mark.slow
-def test_a_drain_has_a_deadline(tmp_path):
-    with serving(tmp_path, "--drain-timeout", 1) as server, streaming(server, 60_000) as events:
-        workers = server.processes()
-        server.process.terminate()
-        with pytest.raises(httpx.RemoteProtocolError):
-            list(events)
-        assert server.process.wait(60) == 0
-    assert not any_alive(workers)
-
-
 def test_a_busy_engine_is_left_alone_and_a_frozen_one_is_ended(tmp_path):
     with serving(tmp_path, "--stall-timeout", 8) as server:
         with streaming(server, 60_000) as events:

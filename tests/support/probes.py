@@ -97,3 +97,9 @@ def index_keys_stay_behind():
 def takes_the_port():
     global _taken
     _taken = socket.create_server(("127.0.0.1", int(os.environ["PORT"])))
+
+
+def scripted():
+    from tests.support.script import install
+
+    install()

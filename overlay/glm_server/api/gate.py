@@ -11,21 +11,15 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from glm_server.api.access import Access
+from glm_server.api.failures import Failure
 
 MAX_BODY_BYTES = 16 << 20  # a million tokens of text take about 5 MB
 _PUBLIC = re.compile(r"GET /health")
-_INFERENCE = re.compile(
+INFERENCE = re.compile(
     r"POST /(generate|(v1/)?(de)?tokenize|v1/(chat/)?completions|v1/messages(/count_tokens)?)"
     r"|POST /v1/responses(/[\w-]+/cancel)?"
     r"|GET /(metrics|v1/models(/.+)?|v1/responses/[\w-]+)"
 )
-# The names that Anthropic's clients expect; OpenAI's go by the status.
-_ERROR_TYPES = {
-    401: "authentication_error",
-    403: "permission_error",
-    413: "request_too_large",
-    503: "overloaded_error",
-}
 _TOO_LARGE = 413, f"The request body is past the limit of {MAX_BODY_BYTES:,} bytes."
 
 
@@ -43,12 +37,10 @@ class Gate:
             )
         if denial is None:
             if (body := await _read_body(receive)) is not None:
-                return await self._app(scope, _replaying(body, receive), send)
+                return await self._app(scope, replaying(body, receive), send)
             denial = _TOO_LARGE
-        status, message = denial
-        error = {"type": _ERROR_TYPES[status], "message": message, "code": status}
-        headers = {"WWW-Authenticate": "Bearer"} if status == 401 else {}
-        await JSONResponse({"type": "error", "error": error}, status, headers)(scope, receive, send)
+        failure = Failure(*denial)
+        await JSONResponse(failure.body(), failure.status, failure.headers)(scope, receive, send)
 
     def _denial(self, scope: Scope) -> tuple[int, str] | None:
         headers = Headers(scope=scope)
@@ -56,7 +48,7 @@ class Gate:
         if not (_PUBLIC.fullmatch(route) or _carries(headers, self._access.admin_key)):
             if self._access.key and not _carries(headers, self._access.key):
                 return 401, "Send the API key as `Authorization: Bearer KEY` or `x-api-key: KEY`."
-            if not _INFERENCE.fullmatch(route):
+            if not INFERENCE.fullmatch(route):
                 return 403, "Not an inference route. The others need the key of --admin-key-file."
         if self._is_stopping():
             return 503, "The server is stopping."
@@ -83,7 +75,7 @@ async def _read_body(receive: Receive) -> Message | None:
     return message  # the client has gone
 
 
-def _replaying(first: Message, receive: Receive) -> Receive:
+def replaying(first: Message, receive: Receive) -> Receive:
     pending = [first]
 
     async def replay() -> Message:

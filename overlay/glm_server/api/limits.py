@@ -8,11 +8,14 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import json
 import re
 from collections.abc import Sequence
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, ValidationInfo
+
+from glm_server.api.schemas.enforcing import enforceable, enforceable_within
 
 MAX_CHOICES = 64  # n
 MAX_SEQUENCES = 256  # prompts times n
@@ -165,3 +168,12 @@ def check_sequence(request: Any, ids: Sequence[int], vocabulary: int) -> None:
 def check_ids(ids: Sequence[Any], vocabulary: int) -> None:
     if set(map(type, ids)) - {int} or min(ids, default=0) < 0 or max(ids, default=0) >= vocabulary:
         raise ValueError(f"token ids run from 0 to {vocabulary - 1}")
+
+
+def make_schemas_enforceable(sampling: dict[str, Any]) -> None:
+    for name, rewrite in ("json_schema", enforceable), ("structural_tag", enforceable_within):
+        try:
+            parsed = json.loads(sampling.get(name) or "")
+        except ValueError:
+            continue  # there is none, or the compiler will refuse it
+        sampling[name] = json.dumps(rewrite(parsed), ensure_ascii=False)

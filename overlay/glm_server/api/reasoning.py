@@ -67,8 +67,22 @@ def adapt(request: Any, abilities: Abilities) -> None:
         variables |= {"enable_thinking": thinks, "thinking": thinks}
     request.chat_template_kwargs = variables or None
     request.reasoning_effort = abilities.effort_for(wanted)
+    for message in request.messages[: -1 if request.continue_final_message else None]:
+        _part_inline_reasoning(message)
     for message in request.messages[:1]:
         if message.role == "system" and isinstance(message.content, str):
             message.content = _BILLING_LINE.sub("", message.content)
         elif message.role == "system" and message.content and hasattr(message.content[0], "text"):
             message.content[0].text = _BILLING_LINE.sub("", message.content[0].text)
+
+
+def _part_inline_reasoning(message: Any) -> None:
+    """Some clients send it back in the answer, where the template would now take it for text."""
+    if (
+        message.role != "assistant"
+        or message.reasoning_content
+        or not isinstance(message.content, str)
+    ):
+        return
+    if inline := re.match(r"(?s)\s*<think>(.*?)</think>", message.content):
+        message.reasoning_content, message.content = inline[1], message.content[inline.end() :]

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
+import signal
 import socket
 import sys
 
 SUPERVISOR_SOCKET_VARIABLE = "GLM_SERVER_STATUS_SOCKET"
+CUT_REPLIES_SIGNAL = signal.SIGUSR1  # from the supervisor to the HTTP server, before the end
 
 
 def say(text: str) -> None:

@@ -12,6 +12,7 @@ from glm_server.cli.bench_kernels import bench_kernels
 from glm_server.cli.bench_model import bench_model
 from glm_server.cli.bench_serve import bench_serve
 from glm_server.cli.check import check
+from glm_server.cli.connect import connect
 from glm_server.cli.doctor import doctor
 from glm_server.cli.inspect import inspect
 from glm_server.cli.kernels import kernels
@@ -29,7 +30,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 app.command(context_settings={"ignore_unknown_options": True})(serve)
-for command in (inspect, plan, pull, doctor, selftest, check, kernels):
+for command in (inspect, plan, pull, doctor, selftest, check, connect, kernels):
     app.command()(command)
 app.add_typer(patch, name="patch")
 bench = typer.Typer(help="Time the kernels, the model, or a running server.", no_args_is_help=True)

@@ -56,7 +56,7 @@ _OPTIONS = {
     "chunked_prefill_size": Option(min=PAGE, help="Prompt tokens in one step."),
     "max_running_requests": Option(min=1, max=4096, help="Requests that run at once."),
     "start_timeout": Option(min=1, help="Seconds that a start may make no progress."),
-    "stall_timeout": Option(min=1, help="Seconds without a finished step that count as frozen."),
+    "stall_timeout": Option(min=1, help="Seconds without progress that count as frozen."),
     "drain_timeout": Option(min=0, help="Seconds that a stop leaves open requests."),
     "force": Option("--force", help="Start even if it does not fit."),
     "verbose": Option("--verbose", help="Show all of sglang's log during the start."),

@@ -15,6 +15,7 @@ from sglang.srt.layers.attention.verify_mask import maybe_create_verify_mask
 from sglang.srt.runtime_context import get_spec
 from torch import Tensor, nn
 
+from glm_server.base.heartbeat import beat
 from glm_server.base.status import report_progress
 from glm_server.checkpoint.dimensions import LATENT, ROPE
 from glm_server.engine.device_ops import ops
@@ -166,6 +167,7 @@ class SparseMlaBackend(AttentionBackend):
         k_rope: Tensor,
         topk_indices: Tensor,
     ) -> Tensor:
+        beat()
         cache = self.latents(layer.layer_id)
         if save_kv_cache:
             ops().store_latent(cache, forward_batch.out_cache_loc, k.squeeze(1), k_rope.squeeze(1))

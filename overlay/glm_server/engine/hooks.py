@@ -16,7 +16,7 @@ from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from glm_server.engine import gguf_files, loader, scheduler, speculation
 from glm_server.engine.cpu import speculation as cpu_speculation
 from glm_server.engine.cpu import transfers, workers
-from glm_server.engine.http import chat, checks, setup
+from glm_server.engine.http import chat, checks, parsers, setup, tokenizing
 
 
 class Where(Enum):
@@ -60,11 +60,19 @@ class Instead:
 _HF = "sglang.srt.utils.hf_transformers"
 _MANAGERS = "sglang.srt.managers"
 _REPORTER = f"{_MANAGERS}.scheduler_components.metrics_reporter.SchedulerMetricsReporter"
+_MANAGER = f"{_MANAGERS}.tokenizer_manager.TokenizerManager"
+_DETOKENIZER = f"{_MANAGERS}.detokenizer_manager.DetokenizerManager"
+_SENDER = f"{_MANAGERS}.scheduler_components.output_sender.SenderWrapper"
+_REQUEST = f"{_MANAGERS}.schedule_batch.Req"
+_GRAMMARS = "sglang.srt.constrained.grammar_manager.GrammarManager"
 _DRAFTING = "sglang.srt.speculative"
 _EAGLE = f"{_DRAFTING}.eagle_utils"
 _TIER = "sglang.srt.mem_cache.pool_host"
 _ENTRY = "sglang.srt.entrypoints"
 _CHAT = f"{_ENTRY}.openai.serving_chat.OpenAIServingChat"
+_RESPONSES = f"{_ENTRY}.openai.serving_responses.OpenAIServingResponses"
+_MESSAGES = f"{_ENTRY}.anthropic.serving.AnthropicServing"
+_TOKENIZE = f"{_ENTRY}.openai.serving_tokenize.OpenAIServingTokenize"
 _DETOKENIZE = f"{_ENTRY}.openai.serving_tokenize.OpenAIServingDetokenize"
 
 HOOKS: dict[Where, Iterable[Around | Instead]] = {
@@ -74,6 +82,13 @@ HOOKS: dict[Where, Iterable[Around | Instead]] = {
         Around(f"{_HF}.common.get_generation_config", gguf_files.get_generation_config),
         Around("sglang.srt.model_loader.loader.GGUFModelLoader.load_model", loader.load_model),
         Around(f"{_REPORTER}.report_prefill_stats", scheduler.report_prefill),
+        Around(f"{_SENDER}.send_output", scheduler.note_output),
+        Around(f"{_REQUEST}._check_str_based_finish", scheduler.stop_only_in_answer),
+        Around(f"{_REQUEST}.check_match_stop_str_prefix", scheduler.stop_only_in_answer),
+        Around(f"{_REQUEST}._stop_match_tail_len", scheduler.tail_of_answer),
+        Around(f"{_DETOKENIZER}.trim_matched_stop", scheduler.trim_only_answer),
+        Around(f"{_GRAMMARS}.process_req_with_grammar", scheduler.add_grammar),
+        Around(f"{_GRAMMARS}._apply_request_reasoning_config", scheduler.enforce_budget),
         Around(
             f"{_DRAFTING}.draft_utils.DraftBackendFactory._create_backend",
             speculation.create_backend,
@@ -99,17 +114,36 @@ HOOKS: dict[Where, Iterable[Around | Instead]] = {
     ),
     Where.HTTP_SERVER: (
         Around(f"{_ENTRY}.engine._set_envs_and_config", workers.fork_on_cpu),
-        Around(f"{_ENTRY}.http_server._freeze_gc_after_server_warmup", setup.freeze_gc),
+        Around(f"{_ENTRY}.http_server._freeze_gc_after_server_warmup", setup.once_serving),
+        Around("uvicorn.config.Config.load", setup.use_our_connections),
+        Around(
+            f"{_MANAGERS}.tokenizer_manager.SignalHandler.running_phase_sigquit_handler",
+            setup.cut_replies_first,
+        ),
         Around("fastapi.dependencies.utils.request_body_to_args", checks.parse_body),
         Around(
             f"{_MANAGERS}.io_struct.GenerateReqInput.normalize_batch_and_arguments", checks.expand
         ),
-        Around(
-            f"{_MANAGERS}.tokenizer_manager.TokenizerManager._validate_one_request", checks.validate
-        ),
+        Around(f"{_MANAGER}._validate_one_request", checks.validate),
         Around(f"{_DETOKENIZE}._convert_to_internal_request", checks.detokenize),
         Around(f"{_CHAT}._process_messages", chat.prepare),
         Around(f"{_CHAT}.apply_reasoning_enabled", chat.switch_thinking),
+        Around(f"{_CHAT}.supports_native_reasoning_history", chat.reads_reasoning),
+        Instead(f"{_ENTRY}.openai.serving_chat.Draft202012Validator", chat.AnySchema),
+        Around(f"{_RESPONSES}.create_responses", chat.create_response),
+        Around(
+            f"{_ENTRY}.openai.protocol.ResponsesRequest.to_sampling_params", chat.whole_output_limit
+        ),
+        Around(f"{_CHAT}._process_tool_call_stream", parsers.stream_in_order),
+        Around(f"{_MANAGER}.generate_request", checks.generate),
+        Around(f"{_CHAT}._render_and_encode_chat_template", tokenizing.render),
+        Around(f"{_CHAT}._append_assistant_prefix_to_prompt_ids", tokenizing.append_prefix),
+        Around(f"{_MANAGER}._tokenize_texts", tokenizing.raw_prompt),
+        Around(f"{_TOKENIZE}._handle_non_streaming_request", tokenizing.tokenize_route),
+        Around(f"{_RESPONSES}._make_request", tokenizing.off_the_loop),
+        Around(f"{_MESSAGES}.handle_count_tokens", tokenizing.off_the_loop),
+        Around(f"{_MESSAGES}._handle_streaming", tokenizing.prepare_ahead),
+        Around(f"{_MESSAGES}._handle_non_streaming", tokenizing.prepare_ahead),
     ),
 }
 

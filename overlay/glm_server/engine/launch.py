@@ -9,8 +9,9 @@ import sys
 import psutil
 
 from glm_server.api.access import Access
+from glm_server.api.connections import raise_descriptor_limit
 from glm_server.base.errors import exit_on_refusal
-from glm_server.base.status import report_progress
+from glm_server.base.status import CUT_REPLIES_SIGNAL, report_progress
 
 
 def main() -> None:
@@ -18,6 +19,8 @@ def main() -> None:
     # Workers inherit this, so that a SIGTERM to every process drains rather than cuts streams.
     # The HTTP server installs its own handler.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(CUT_REPLIES_SIGNAL, signal.SIG_IGN)
+    raise_descriptor_limit()
     report_progress("Importing sglang")
     # Not at the top: a spawned worker imports this module again, before it loads the plugin.
     from sglang.launch_server import run_server

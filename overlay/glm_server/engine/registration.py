@@ -13,6 +13,7 @@ from sglang.srt.models.deepseek_common.utils import FORWARD_ABSORB_CORE_ATTENTIO
 from glm_server.engine import arguments, hooks, notices, rendezvous
 from glm_server.engine.attention import ATTENTION_BACKEND, SparseMlaBackend
 from glm_server.engine.cpu.platform import PortableCpu
+from glm_server.engine.http import parsers
 from glm_server.engine.indexer import Indexer
 
 
@@ -28,6 +29,7 @@ def register_all(*, patched: bool) -> None:
     register_resolution_hook("handle_missing_default_values")(arguments.choose_defaults)
     register_resolution_hook("handle_other_validations")(arguments.refuse_unsupported)
     rendezvous.register()
+    parsers.register()
     notices.report_warnings()
     if isinstance(platforms.current_platform, PortableCpu):
         hooks.install(hooks.Where.CPU)

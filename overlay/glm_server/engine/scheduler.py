@@ -1,11 +1,15 @@
-"""Changes to sglang's scheduler."""
+"""Changes to sglang's scheduler and detokenizer."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
 
+from sglang.srt.constrained.reasoner_grammar_backend import ReasonerGrammarBackend
 from sglang.srt.managers.utils import is_health_check_generate_req
+
+from glm_server.api.reply.thinking import END_THINK
+from glm_server.base import heartbeat
 
 
 def report_prefill(
@@ -14,3 +18,63 @@ def report_prefill(
     """An idle server is probed all day, and that belongs in neither the log nor the metrics."""
     if batch is None or not all(map(is_health_check_generate_req, batch.reqs)):
         stock(reporter, batch, *args, **options)
+
+
+def note_output(stock: Callable[..., None], sender: Any, *args: Any, **options: Any) -> None:
+    if sender.socket is not None:
+        heartbeat.mark(heartbeat.SENT)
+    stock(sender, *args, **options)
+
+
+def _answer_tokens(request: Any) -> int:
+    if not request.require_reasoning:
+        return len(request.output_ids)
+    return len(request.output_ids) - request.reasoning_tokens if request._is_reasoning_over else 0
+
+
+def stop_only_in_answer(stock: Callable[..., bool], request: Any, *args: Any) -> bool:
+    """For the two places that look for a stop string in a request's last tokens."""
+    return _answer_tokens(request) > 0 and stock(request, *args)
+
+
+def tail_of_answer(stock: Callable[..., int], request: Any, new_tokens: int) -> int:
+    return min(stock(request, new_tokens), max(_answer_tokens(request), 1))
+
+
+def trim_only_answer(
+    stock: Callable[..., Any],
+    detokenizer: Any,
+    output: Any,
+    finish: Any,
+    *args: Any,
+    **options: Any,
+) -> Any:
+    """Stock cuts at the first match, which may be in the reasoning."""
+    if isinstance(output, str) and finish and isinstance(stop := finish.get("matched"), str):
+        reasoning, end, answer = output.partition(END_THINK)
+        if stop in answer:
+            return reasoning + end + stock(detokenizer, answer, finish, *args, **options)
+    return stock(detokenizer, output, finish, *args, **options)
+
+
+def add_grammar(stock: Callable[..., bool], grammars: Any, request: Any) -> bool:
+    """A thinking budget is a grammar of sorts. Stock has one for all requests or for none."""
+    is_compiling = stock(grammars, request)
+    has_budget = grammars._get_request_thinking_budget(request) is not None
+    if (
+        has_budget
+        and request.grammar is None
+        and isinstance(grammars.grammar_backend, ReasonerGrammarBackend)
+    ):
+        request.grammar = grammars.grammar_backend._make_grammar_object(
+            None, request.require_reasoning
+        )
+        grammars._apply_request_reasoning_config(request)
+    return is_compiling
+
+
+def enforce_budget(stock: Callable[..., None], grammars: Any, request: Any) -> None:
+    stock(grammars, request)
+    if getattr(request.grammar, "max_think_tokens", -1) >= 0:
+        request.grammar.enable_token_filter = True
+        request.grammar.token_filter_fn = grammars.grammar_backend.grammar_backend.set_token_filter

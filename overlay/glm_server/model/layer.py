@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from glm_server.base.heartbeat import beat
 from glm_server.checkpoint.config import ModelConfig
 from glm_server.kernels.ops import Ops
 from glm_server.kernels.routing_rule import RoutingRule
@@ -39,6 +40,7 @@ class Layer:
 
     def attend(self, stream: Stream, step: Step) -> Stream:
         """The result's `hidden` is this rank's part of a sum, as is that of `mix`."""
+        beat()
         ops, config, own, indexer = self.ops, self.config, self.attention, self.indexer
         eps, cache = config.rms_norm_eps, step.cache.latents(self.cache_layer)
         rope = self.cos_sin, step.positions

@@ -9,6 +9,9 @@ import urllib.request
 from dataclasses import dataclass, field
 from typing import Any
 
+from glm_server.api.keys import KEY_VARIABLE
+from glm_server.base.errors import Refusal
+
 
 class RequestFailed(Exception):
     def __init__(self, cause: str, status: int | None = None) -> None:
@@ -50,3 +53,16 @@ class Client:
         except RequestFailed:
             return False
         return True
+
+
+def served_model(client: Client) -> tuple[str, int]:
+    """Its name, and its context."""
+    try:
+        model = client.request("/v1/models", timeout=30)["data"][0]
+        return str(model["id"]), int(model["max_model_len"])
+    except (RequestFailed, LookupError, TypeError) as error:
+        if getattr(error, "status", None) == 401:
+            remedy = f"give --api-key-file, or set {KEY_VARIABLE}"
+            raise Refusal(client.url, "it needs another API key", remedy) from None
+        remedy = "check the URL, and that the server is ready"
+        raise Refusal(client.url, f"no glm-server answers there: {error}", remedy) from None

@@ -19,13 +19,14 @@ from glm_server.serving.cluster import RENDEZVOUS_SCHEME, Cluster
 from glm_server.serving.ram_cache import tier_flags, tier_tokens
 from glm_server.serving.settings import Settings
 
+REPLY_PARSER = "glm5"
 # A CPU pool is zeroed RAM, and no CPU fills a larger one.
 _CPU_CONTEXT = 65_536
 # The user's flags come later, and so override these.
 _SERVICE_FLAGS = (
     "--served-model-name=glm-5",
-    "--reasoning-parser=glm45",
-    "--tool-call-parser=glm47",
+    f"--reasoning-parser={REPLY_PARSER}",
+    f"--tool-call-parser={REPLY_PARSER}",
     "--constrained-json-max-whitespace-cnt=32",  # or a model can pad its JSON without end
     "--max-queued-requests=1024",
     "--uvicorn-access-log-exclude-prefixes",

@@ -11,7 +11,7 @@ from glm_server.serving.settings import Settings
 
 
 class Prober(threading.Thread):
-    """sglang's /health passes when any step finishes, so a busy engine passes it too."""
+    """/health passes while steps finish or advance, so a busy engine passes it too."""
 
     def __init__(self, client: Client | None, settings: Settings, warm_up: Sequence[int]) -> None:
         super().__init__(daemon=True)

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from glm_server.base.status import SUPERVISOR_SOCKET_VARIABLE, notify_systemd
+from glm_server.base.status import CUT_REPLIES_SIGNAL, SUPERVISOR_SOCKET_VARIABLE, notify_systemd
 from glm_server.serving.client import Client
 from glm_server.serving.cluster import HostLeft, Link
 from glm_server.serving.display import STDERR, STDOUT, Display
@@ -109,7 +109,7 @@ class Supervisor:
                 return self._fail(f"the start made no progress for {limit} after: {self._phase}")
             if healthy is not None and now - healthy > self._settings.stall_timeout:
                 limit = f"{self._settings.stall_timeout:g} s (--stall-timeout)"
-                return self._fail(f"the engine is frozen: it finished no step in {limit}")
+                return self._fail(f"the engine is frozen: it made no progress in {limit}")
 
     def _become_ready(self) -> None:
         if not self._ready:
@@ -213,6 +213,9 @@ class Supervisor:
         return 1
 
     def _kill_engine(self) -> None:
+        if self._ready and self._is_first and self._engine.poll() is None:
+            self._engine.send_signal(CUT_REPLIES_SIGNAL)
+            time.sleep(_TICK)  # for the error events to leave
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._engine.pid, signal.SIGKILL)
         self._engine.wait()

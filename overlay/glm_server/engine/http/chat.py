@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
+from jsonschema import SchemaError
+from sglang.srt.entrypoints.openai.protocol import ResponseToolState
+
+from glm_server.api.exchange import current
 from glm_server.api.reasoning import abilities_of, adapt
 
 
@@ -21,7 +25,41 @@ def prepare(
     stock: Callable[..., Any], serving: Any, request: Any, *args: Any, **options: Any
 ) -> Any:
     """Chat, Responses and Messages requests all pass here on their way to the template."""
+    if prepared := request.__dict__.pop("prepared", None):
+        return prepared
     if request.model == "default":  # sglang's word for none
         request.model = serving.tokenizer_manager.served_model_name
     adapt(request, abilities_of(serving.tokenizer_manager.tokenizer))
     return stock(serving, request, *args, **options)
+
+
+def reads_reasoning(_stock: Callable[[Any], bool], serving: Any) -> bool:
+    """Else Anthropic's thinking blocks would reach the template as tags in the answer."""
+    return bool(serving._chat_template_reads_reasoning_content())
+
+
+class AnySchema:
+    """A tool's schema is only shown to the model, unless it is strict; then it is compiled."""
+
+    @staticmethod
+    def check_schema(schema: Any) -> None:
+        if not isinstance(schema, dict):
+            raise SchemaError("it is not an object")
+
+
+async def create_response(
+    stock: Callable[..., Awaitable[Any]], serving: Any, request: Any, *args: Any
+) -> Any:
+    if exchange := current.get():
+        request._tool_state = ResponseToolState(names=exchange.request.tool_names)
+    request.store = request.store and serving.enable_response_store
+    request.model = request.model or serving.tokenizer_manager.served_model_name
+    return await stock(serving, request, *args)
+
+
+def whole_output_limit(stock: Callable[..., Any], request: Any, *args: Any, **options: Any) -> Any:
+    """Stock keeps two tokens back, for markers that GLM does not have."""
+    sampling = stock(request, *args, **options)
+    if request.max_output_tokens is not None:
+        sampling["max_new_tokens"] = request.max_output_tokens
+    return sampling

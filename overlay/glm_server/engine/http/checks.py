@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from contextlib import aclosing
 from typing import Any
 
 from fastapi import HTTPException
+from sglang.srt.runtime_context import get_schedule
 
 from glm_server.api import limits
+from glm_server.api.exchange import Exchange, current
+from glm_server.api.failures import QUEUE_IS_FULL, Failure, PromptTooLong
+from glm_server.api.repair.body import Repaired
+from glm_server.engine.http.tokenizing import longest_prompt
 
 
 async def parse_body(stock: Callable[..., Any], *args: Any, **options: Any) -> Any:
     """sglang's validators take some fields' types for granted, and would answer 500."""
     try:
-        return await stock(*args, **options)
+        values, errors = await stock(*args, **options)
     except (AttributeError, TypeError, LookupError) as error:
         raise HTTPException(400, f"a field of the request has the wrong type: {error}") from None
+    # Each error repeats its input, which may be megabytes.
+    return values, [{key: it[key] for key in ("type", "loc", "msg")} for it in errors[:8]]
 
 
 def expand(stock: Callable[[Any], None], request: Any) -> None:
@@ -31,9 +39,58 @@ def expand(stock: Callable[[Any], None], request: Any) -> None:
 
 
 def validate(stock: Callable[..., None], manager: Any, request: Any, ids: Sequence[int]) -> None:
-    if hasattr(request, "return_logprob"):  # stock refuses the other kind, embedding requests
-        limits.check_sequence(request, ids, manager.model_config.vocab_size)
+    if not hasattr(request, "return_logprob"):  # an embedding request, which stock refuses
+        return stock(manager, request, ids)
+    if len(ids) > longest_prompt(manager) and not manager.allow_auto_truncate:
+        raise PromptTooLong(len(ids), longest_prompt(manager))
+    sampling, exchange = request.sampling_params, current.get()
+    left = max(manager.context_len - manager.num_reserved_tokens - len(ids), 0)
+    wanted = sampling.get("max_new_tokens")
+    if is_held := type(wanted) is int and wanted > left:
+        sampling["max_new_tokens"] = left
+    limits.check_sequence(request, ids, manager.model_config.vocab_size)
+    limits.make_schemas_enforceable(sampling)
     stock(manager, request, ids)
+    if exchange:
+        _check_queue(manager)
+        budget = exchange.request.thinking_budget
+        if budget is not None and request.require_reasoning and budget < (wanted or left):
+            sampling["custom_params"] = (sampling.get("custom_params") or {}) | {
+                "thinking_budget": budget
+            }
+        exchange.is_held_to_context = is_held
+        exchange.submitted.set()
+
+
+def _check_queue(manager: Any) -> None:
+    """The scheduler checks too, but only between steps, which a stream's status cannot wait for."""
+    schedule = get_schedule()
+    room = schedule.max_running_requests + schedule.max_queued_requests
+    if len(manager.rid_to_state) > room + 1:  # the one more may be a health probe
+        raise ValueError(QUEUE_IS_FULL)
+
+
+async def generate(
+    stock: Callable[..., AsyncGenerator], *args: Any, **options: Any
+) -> AsyncIterator[Any]:
+    """Tells the relay how it went, before each route puts that into words of its own."""
+    exchange = current.get() or Exchange("", Repaired(b""))
+    try:
+        async with aclosing(stock(*args, **options)) as outputs:
+            async for output in outputs:
+                finish = (
+                    output["meta_info"].get("finish_reason") if isinstance(output, dict) else None
+                ) or {}
+                if finish.get("type") == "abort" and finish.get("status_code"):
+                    exchange.failure = Failure.saying(finish["status_code"], finish.get("message"))
+                exchange.has_output, exchange.finish = True, dict(finish)
+                yield output
+    except ValueError as error:
+        exchange.failure = Failure.saying(400, error)
+        raise
+    except HTTPException as error:
+        exchange.failure = Failure.saying(error.status_code, error.detail)
+        raise
 
 
 def detokenize(stock: Callable[..., Any], serving: Any, request: Any, *rest: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Puts the gate into sglang's HTTP server."""
+"""Puts the gate and the relay into sglang's HTTP server, and ties them to its life."""
 
 from __future__ import annotations
 
@@ -7,14 +7,20 @@ import ipaddress
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from sglang.srt.environ import envs
 from starlette.middleware.cors import CORSMiddleware
 
 from glm_server.api.access import Access
+from glm_server.api.connections import Connection
 from glm_server.api.gate import Gate
+from glm_server.api.prompt import encoder_of
+from glm_server.api.relay import Relay, cut_replies
+from glm_server.base import heartbeat
 from glm_server.base.errors import Refusal, refuse_if_any
+from glm_server.base.status import CUT_REPLIES_SIGNAL
 from glm_server.serving.settings import handed_over
 
 
@@ -25,6 +31,7 @@ def protect(server_args: Any, access: Access) -> None:
     app.user_middleware[:] = [
         entry for entry in app.user_middleware if entry.cls is not CORSMiddleware
     ]
+    app.add_middleware(Relay, context=lambda: int(_manager().context_len))
     app.add_middleware(Gate, access=access, is_stopping=lambda: bool(_manager().gracefully_exit))
     # Outside the gate, since a browser's preflight carries no key.
     if origins := handed_over().cors_origin:
@@ -59,13 +66,36 @@ def _manager() -> Any:
     return get_global_state().tokenizer_manager
 
 
-def freeze_gc(_stock: Callable[[Any], None], _server_args: Any) -> None:
-    """Stock asks for this over HTTP, by a route that the gate closes."""
+def use_our_connections(stock: Callable[[Any], None], config: Any) -> None:
+    config.http = Connection
+    stock(config)
 
-    def freeze() -> None:
-        while _manager().event_loop is None:  # until the supervisor's first request
-            time.sleep(0.1)
-        asyncio.run_coroutine_threadsafe(_manager().freeze_gc(), _manager().event_loop).result()
 
-    # A failing start joins the caller's thread, and that request would never come.
-    threading.Thread(target=freeze, daemon=True).start()
+def once_serving(_stock: Callable[[Any], None], _server_args: Any) -> None:
+    """Stock only freezes the garbage collector, over HTTP, by a route that the gate closes."""
+    # A failing start joins the caller's thread, and no request would ever come.
+    threading.Thread(target=_accompany, args=(_manager(),), daemon=True).start()
+
+
+def _accompany(manager: Any) -> None:
+    encoder_of(manager.tokenizer)  # seconds, for a real vocabulary
+    while (loop := manager.event_loop) is None:  # until the supervisor's first request
+        time.sleep(0.1)
+    loop.call_soon_threadsafe(loop.add_signal_handler, CUT_REPLIES_SIGNAL, cut_replies)
+    asyncio.run_coroutine_threadsafe(manager.freeze_gc(), loop).result()
+    while True:
+        time.sleep(0.5)
+        # /health waits for this to move. It does for a long step too, unless an output got lost.
+        if heartbeat.last(heartbeat.SENT) <= manager.last_receive_tstamp:
+            beat = heartbeat.last(heartbeat.WORKING)
+            loop.call_soon_threadsafe(_note_progress, manager, beat)
+
+
+def _note_progress(manager: Any, beat: float) -> None:
+    manager.last_receive_tstamp = max(manager.last_receive_tstamp, beat)
+
+
+def cut_replies_first(stock: Callable[..., None], *args: Any, **options: Any) -> None:
+    """A worker has died, and stock kills this process at once."""
+    cut_replies()
+    asyncio.get_running_loop().call_later(0.3, partial(stock, *args, **options))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from glm_server.base.heartbeat import beat
 from glm_server.checkpoint.dimensions import LATENT, ROPE
 from glm_server.kernels.matrix import PackedMatrix
 from glm_server.kernels.reference.fp8 import from_fp8, to_fp8
@@ -56,6 +57,7 @@ def sparse_attention(
     output = q_latent.new_empty(q_latent.shape)
     step = max(1, _GATHERED_ROWS // slots.shape[1])
     for start in range(0, len(slots), step):
+        beat()
         tokens = slice(start, start + step)
         absent = slots[tokens] < 0
         rows = read_latent(cache, slots[tokens].clamp(min=0)).masked_fill_(absent[..., None], 0)

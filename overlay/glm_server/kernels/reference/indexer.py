@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import layer_norm
 
+from glm_server.base.heartbeat import beat
 from glm_server.checkpoint.dimensions import INDEX_DIM, INDEX_NORM_EPS
 from glm_server.kernels.reference.fp8 import from_fp8, to_fp8
 from glm_server.kernels.reference.rope import rotate
@@ -68,6 +69,7 @@ def select_keys(
         length = int(positions[tokens].max()) + 1
         keys = read_index_keys(cache, slot_table[request, :length].long())
         for part in tokens.split(max(1, INDEXER_SCRATCH_BYTES // (8 * queries.shape[1] * length))):
+            beat()
             angles = cos_sin[positions[part]]
             scores = index_scores(queries[part], head_weights[part], angles, keys, fp8)
             selection[part, : min(topk, length)] = _best(scores, positions[part, None], topk)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
+from glm_server.base.heartbeat import beat
 from glm_server.checkpoint.quant_types import QuantType
 from glm_server.kernels.matrix import FeedForward, PackedMatrix
 
@@ -105,6 +106,7 @@ def _expert(
 
 
 def _product(x: Tensor, matrix: PackedMatrix, index: int) -> Tensor:
+    beat()
     return x.float() @ _recent.get(matrix, index).T
 
 

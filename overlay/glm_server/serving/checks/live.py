@@ -7,18 +7,16 @@ import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from glm_server.api.keys import KEY_VARIABLE
-from glm_server.base.errors import Refusal
 from glm_server.demo import lines as demo
 from glm_server.machine.doctor.finding import Finding
-from glm_server.serving.client import Client, RequestFailed
+from glm_server.serving.client import Client, RequestFailed, served_model
 
 _TIMEOUT = 900
 _SELFTEST = "run `glm-server selftest`"
 
 
 def check_server(client: Client, haystack_tokens: int) -> Iterator[Finding]:
-    context = _context_of(client)
+    context = served_model(client)[1]
     yield known_answer(client)
     yield tool_call(client)
     tokens = min(haystack_tokens, (context - _answer_tokens(context)) * 9 // 10)
@@ -41,17 +39,6 @@ def tool_call(client: Client) -> Finding:
     return _attempt("tool call", remedy, lambda: _ask_for_weather(client))
 
 
-def _context_of(client: Client) -> int:
-    try:
-        return int(client.request("/v1/models", timeout=30)["data"][0]["max_model_len"])
-    except (RequestFailed, LookupError, TypeError) as error:
-        if getattr(error, "status", None) == 401:
-            remedy = f"give --api-key-file, or set {KEY_VARIABLE}"
-            raise Refusal(client.url, "it needs another API key", remedy) from None
-        remedy = "check the URL, and that the server is ready"
-        raise Refusal(client.url, f"no glm-server answers there: {error}", remedy) from None
-
-
 def _attempt(name: str, remedy: str, attempt: Callable[[], tuple[bool, str]]) -> Finding:
     try:
         passed, detail = attempt()
@@ -66,7 +53,7 @@ def _answer_tokens(context: int) -> int:
 
 def _ask(client: Client, question: str, **fields: Any) -> Any:
     messages = [{"role": "user", "content": question}]
-    most = _answer_tokens(_context_of(client))
+    most = _answer_tokens(served_model(client)[1])
     body = {"messages": messages, "max_tokens": most, "reasoning_effort": "low", **fields}
     return client.request("/v1/chat/completions", body, timeout=_TIMEOUT)
 

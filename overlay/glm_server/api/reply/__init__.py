@@ -1,0 +1,1 @@
+"""Reads what the model writes: its reasoning, its answer and its tool calls."""

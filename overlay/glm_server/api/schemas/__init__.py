@@ -1,0 +1,1 @@
+"""The JSON schemas that clients give for tools and for replies."""

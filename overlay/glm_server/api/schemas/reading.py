@@ -1,0 +1,58 @@
+"""What a schema allows. It comes from a client, so any part of it may be malformed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import unquote
+
+_NAMES = {
+    str: "string",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    list: "array",
+    dict: "object",
+}
+ALL_TYPES = frozenset({*_NAMES.values(), "null"})
+
+
+def type_of(value: Any) -> str:
+    return _NAMES.get(type(value), "null")
+
+
+def referred(reference: Any, root: Any) -> Any:
+    """None if it does not lead to a part of `root`."""
+    if not isinstance(reference, str) or not reference.startswith("#"):
+        return None
+    try:
+        for word in unquote(reference).split("/")[1:]:
+            word = word.replace("~1", "/").replace("~0", "~")
+            root = root[int(word) if isinstance(root, list) else word]
+    except (LookupError, TypeError, ValueError):
+        return None
+    return root
+
+
+def alternatives(schema: Any, root: Any) -> Iterator[dict[str, Any]]:
+    """`schema`, and every other that speaks of the same value."""
+    waiting, seen = [schema], set()
+    while waiting:
+        if isinstance(each := waiting.pop(), dict) and id(each) not in seen:
+            seen.add(id(each))
+            yield each
+            waiting.append(referred(each.get("$ref"), root))
+            for keyword in "anyOf", "oneOf", "allOf":
+                waiting += branches if isinstance(branches := each.get(keyword), list) else ()
+
+
+def types_of(schema: Any, root: Any) -> set[str]:
+    """Empty if it does not say."""
+    types: set[str] = set()
+    for each in alternatives(schema, root):
+        stated = each.get("type")
+        types |= {str(name) for name in (stated if isinstance(stated, list) else [stated])}
+        values = [each["const"]] if "const" in each else each.get("enum")
+        types |= set(map(type_of, values if isinstance(values, list) else ()))
+        types |= {"null"} if each.get("nullable") is True else set()
+    return (types | {"integer"} if "number" in types else types) & ALL_TYPES
