@@ -6,17 +6,17 @@
   roles:
     - role: glm_server
       tags: [always]
-    - role: glm_server_preflight
+    - role: host_preflight
       tags: [always, preflight]
-    - role: glm_server_driver
+    - role: host_driver
       when: __glm_server_uses_gpus
       tags: [driver]
-    - role: glm_server_uvm
+    - role: host_uvm
       when: __glm_server_uses_gpus
       tags: [uvm]
-    - role: glm_server_reboot
+    - role: host_reboot
       when: __glm_server_uses_gpus
       tags: [driver, uvm]
-    - role: glm_server_guest
+    - role: guest_container
       when: __glm_server_has_guest
       tags: [guest]

@@ -6,24 +6,21 @@
   pre_tasks:
     - name: Reach the place where the server runs
       ansible.builtin.import_role:
-        name: glm_server_guest
+        name: guest_container
         tasks_from: enter
       tags: [always]
   roles:
     - role: glm_server
       tags: [always]
-    - role: glm_server_nvidia
+    - role: guest_driver
       when: __glm_server_has_guest and __glm_server_uses_gpus
-      vars:
-        glm_server_nvidia_version: "{{ ansible_facts.glm_host.loaded_version }}"
-        glm_server_nvidia_packages: "{{ glm_server_guest_driver_packages or __glm_server_packages.guest }}"
       tags: [driver, guest]
-    - role: glm_server_environment
+    - role: server_environment
       tags: [environment, model, service]
-    - role: glm_server_cluster
+    - role: server_cluster
       when: glm_server_cluster_interface != ''
       tags: [environment, model, service]
-    - role: glm_server_model
+    - role: server_model
       tags: [environment, model, service]
-    - role: glm_server_service
+    - role: server_service
       tags: [environment, model, service]

@@ -14,7 +14,7 @@
         name: "{{ __glm_server_guest }}"
         adopt: "{{ glm_server_guest_adopt }}"
         state: absent
-      register: __glm_server_guest_result
+      register: __guest_container_result
       when: __glm_server_has_guest
 
 - name: Remove the server from bare metal, or from an adopted guest
@@ -25,6 +25,6 @@
   tasks:
     - name: Remove the service, its environments and its key
       ansible.builtin.include_role:
-        name: glm_server_service
+        name: server_service
         tasks_from: remove
-      when: not __glm_server_has_guest or __glm_server_guest_result.running
+      when: not __glm_server_has_guest or __guest_container_result.running

@@ -14,7 +14,7 @@ __glm_server_attach: >-
       'metal': []}[glm_server_platform] }}
 __glm_server_serve_arguments: >-
   {{ ['--device', glm_server_device, '--host', glm_server_host, '--port', glm_server_port | string]
-     + __glm_server_cluster_arguments | default([]) + glm_server_arguments | map('string') | list }}
+     + __server_cluster_arguments | default([]) + glm_server_arguments | map('string') | list }}
 __glm_server_packages: "{{ __glm_server_packages_of[ansible_facts.distribution] }}"
 __glm_server_packages_of:
   Debian:

@@ -1,0 +1,15 @@
+---
+- name: Look for packages that are missing or half installed
+  ansible.builtin.command:
+    argv: "{{ ['dpkg-query', '--show', '--showformat=${db:Status-Status}\\n'] + common_apt_packages }}"
+    expand_argument_vars: false
+  register: __common_apt_states
+  check_mode: false
+  changed_when: __common_apt_states.stdout_lines != ['installed'] * common_apt_packages | length
+  failed_when: false
+
+- name: Install {{ common_apt_packages | join(', ') }}  # noqa: no-handler
+  ansible.builtin.script:
+    cmd: "install.sh {{ common_apt_packages | map('quote') | join(' ') }}"
+  environment: "{{ glm_server_install_env }}"
+  when: __common_apt_states is changed and not ansible_check_mode

@@ -1,0 +1,7 @@
+---
+- name: Install the driver's libraries, at the version that the host has loaded
+  ansible.builtin.import_role:
+    name: common_nvidia
+  vars:
+    common_nvidia_version: "{{ __glm_server_host.loaded_version }}"
+    common_nvidia_packages: "{{ glm_server_guest_driver_packages or __glm_server_packages.guest }}"

@@ -1,0 +1,45 @@
+---
+- name: Mark the driver as ours, before an interruption could make it look like someone else's
+  ansible.builtin.copy:
+    content: "The NVIDIA driver is installed and upgraded by glm-server's playbook.\n"
+    dest: /etc/glm-server/driver-is-managed
+    mode: "0644"
+
+- name: Keep the free drivers off the cards
+  ansible.builtin.copy:
+    content: |
+      blacklist nouveau
+      blacklist nova_core
+    dest: /etc/modprobe.d/glm-server-blacklist.conf
+    mode: "0644"
+
+- name: Install dkms, and headers for this kernel and later ones
+  ansible.builtin.include_role:
+    name: common_apt
+  vars:
+    common_apt_packages: >-
+      {{ ['dkms', __host_driver_latest_headers]
+         + __glm_server_host.kernels.values() | unique | map('regex_replace', '^', __host_driver_headers) | list }}
+
+- name: Install NVIDIA's packages
+  ansible.builtin.include_role:
+    name: common_nvidia
+  vars:
+    common_nvidia_version: "{{ glm_server_driver_version }}"
+    common_nvidia_packages: "{{ glm_server_driver_packages or __glm_server_packages.host }}"
+
+- name: Look at what dkms built
+  glm_host_facts:
+
+- name: Build it for the kernels that lack it
+  ansible.builtin.command:
+    argv: [dkms, autoinstall, -k, "{{ __glm_server_host.kernels[item] }}"]
+  loop: [running, next]
+  when: __glm_server_host.built[item] != glm_server_driver_version
+  changed_when: true
+  failed_when: false  # the check that follows explains a failure
+
+- name: Put the blacklist into the initramfs
+  ansible.builtin.shell:
+    cmd: update-initramfs -u -k all && touch /etc/glm-server/initramfs-is-updated
+    creates: /etc/glm-server/initramfs-is-updated

@@ -1,0 +1,51 @@
+---
+- name: Refuse a misspelt variable
+  ansible.builtin.assert:
+    that: not __host_preflight_unknown
+    fail_msg: >-
+      {{ __host_preflight_unknown | join(', ') }}: no such variable.
+      playbooks/roles/glm_server/meta/argument_specs.yml lists them all.
+    quiet: true
+  vars:
+    __host_preflight_unknown: >-
+      {{ query('ansible.builtin.varnames', '^glm_server_')
+         | difference((lookup('ansible.builtin.file', role_path ~ '/../glm_server/meta/argument_specs.yml')
+                       | from_yaml).argument_specs.main.options | list) }}
+
+- name: Look at the cards, the driver and the disk
+  glm_host_facts:
+    disk_path: "{{ '/var/lib/lxc' if glm_server_platform == 'lxc' else __glm_server_root }}"
+
+- name: Refuse what cannot work
+  ansible.builtin.assert:
+    that: not __host_preflight_faults
+    fail_msg: "{{ ['Nothing was changed.'] + __host_preflight_faults }}"
+    quiet: true
+  vars:
+    __host_preflight_blank_line: "\n\n"
+    __host_preflight_faults: >-
+      {{ (lookup('ansible.builtin.template', 'faults.j2') or '').split(__host_preflight_blank_line)
+         | map('split') | select | map('join', ' ') | list }}
+
+- name: Refuse a container that is someone else's
+  glm_guest:
+    platform: "{{ glm_server_platform }}"
+    name: "{{ __glm_server_guest }}"
+    adopt: "{{ glm_server_guest_adopt }}"
+    state: queried
+  register: __host_preflight_guest
+  when: __glm_server_has_guest
+
+- name: Look for a local model
+  ansible.builtin.stat:
+    path: "{{ glm_server_model }}"
+    get_checksum: false
+  register: __host_preflight_model
+  when: glm_server_model.startswith('/')
+
+- name: Refuse a local model that is not there
+  ansible.builtin.assert:
+    that: __host_preflight_model.stat.exists
+    fail_msg: "Nothing was changed. {{ glm_server_model }}: no such file on the host. Check glm_server_model."
+    quiet: true
+  when: glm_server_model.startswith('/')

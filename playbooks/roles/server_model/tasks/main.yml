@@ -1,0 +1,36 @@
+---
+- name: Assume the model as it is named
+  ansible.builtin.set_fact:
+    __server_model_words: "{{ [glm_server_model] | select | list }}"
+
+- name: Plan and fetch the model
+  when: __server_environment_built.stat.exists or not ansible_check_mode
+  vars:
+    __server_model_is_remote: "{{ glm_server_model != '' and not glm_server_model.startswith('/') }}"
+  block:
+    - name: Plan it with the service's arguments, before any download
+      glm_run:
+        # A local model is read as the service's user, who must be able to.
+        argv: >-
+          {{ ([] if __server_model_is_remote else ['runuser', '-u', 'glm-server', '--'])
+             + [__server_environment_release ~ '/glm-server', 'serve'] + __server_model_words
+             + __glm_server_serve_arguments + ['--dry-run'] }}
+        env: "{{ glm_server_install_env | combine(glm_server_env, {'GLM_SERVER_MODELS': __glm_server_pulled, 'GLM_SERVER_API_KEY': 'unused'}) }}"
+        hf_token: "{{ glm_server_hf_token }}"
+      register: __server_model_plan
+      # The model that serves now holds the memory that this one will get.
+      failed_when: __server_model_plan.rc != 0 and 'would fit' not in __server_model_plan.msg
+
+    - name: Download it while the old one serves; this can take hours, and resumes
+      glm_run:
+        argv: ["{{ __server_environment_release }}/glm-server", pull, "{{ glm_server_model }}"]
+        env: "{{ glm_server_install_env | combine({'GLM_SERVER_MODELS': __glm_server_pulled}) }}"
+        hf_token: "{{ glm_server_hf_token }}"
+      register: __server_model_pull
+      changed_when: "'Pulling' in __server_model_pull.msg"
+      when: __server_model_is_remote and (__glm_server_pulled in __server_model_plan.stdout or not ansible_check_mode)
+
+    - name: Name the downloaded files, so that the service needs no network
+      ansible.builtin.set_fact:
+        __server_model_words: ["{{ __server_model_pull.stdout }}"]
+      when: __server_model_pull is not skipped

@@ -1,0 +1,32 @@
+---
+- name: Look for an earlier pass with this release, driver and options
+  ansible.builtin.stat:
+    path: "{{ __server_service_pass }}"
+  register: __server_service_passed
+
+- name: Test the host and the kernels
+  when: not __server_service_passed.stat.exists
+  block:
+    - name: Free the GPUs
+      ansible.builtin.systemd_service:
+        name: glm-server.service
+        state: stopped
+        daemon_reload: true
+
+    - name: Run doctor and selftest as the service's user; this takes minutes
+      glm_run:
+        argv: "{{ ['runuser', '-u', 'glm-server', '--', __server_environment_release ~ '/glm-server'] + item }}"
+        env: "{{ glm_server_env }}"
+      loop:
+        - [doctor]
+        - "{{ ['selftest'] + __server_service_options }}"
+      register: __server_service_tests
+      failed_when: false
+      when: __server_service_tests.rc | default(0) == 0  # of the item before
+
+    - name: Note the pass
+      ansible.builtin.copy:
+        content: "{{ __server_service_tests.results | map(attribute='stdout') | join('\n') }}\n"
+        dest: "{{ __server_service_pass }}"
+        mode: "0644"
+      when: __server_service_tests.results | map(attribute='rc', default=1) | list == [0, 0]

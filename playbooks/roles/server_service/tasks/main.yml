@@ -1,0 +1,59 @@
+---
+- name: Make the folders
+  ansible.builtin.file:
+    path: "{{ item }}"
+    state: directory
+    mode: "0755"
+  loop: [/etc/glm-server, "{{ __glm_server_root }}/generations"]
+
+- name: Store the given API key
+  ansible.builtin.copy:
+    content: "{{ glm_server_api_key }}\n"
+    dest: /etc/glm-server/api-key
+    mode: "0600"
+  no_log: true
+  diff: false
+  when: glm_server_api_key | string != ''
+
+- name: Make an API key if there is none
+  ansible.builtin.shell:
+    cmd: umask 077 && python3 -c 'import secrets; print(secrets.token_hex(24))' >key.new && mv key.new api-key
+    chdir: /etc/glm-server
+    creates: /etc/glm-server/api-key
+  when: not ansible_check_mode
+
+- name: Note which key it is
+  ansible.builtin.stat:
+    path: /etc/glm-server/api-key
+    get_checksum: false
+  register: __server_service_key
+
+- name: Install the units and the alert
+  ansible.builtin.template:
+    src: "{{ item.key | basename }}.j2"
+    dest: "{{ item.key }}"
+    mode: "{{ item.value }}"
+  loop: "{{ __server_service_files | dict2items }}"
+  loop_control:
+    label: "{{ item.key }}"
+
+# A generation is everything that a running server depends on. Its name is a hash of that.
+- name: Name this generation
+  ansible.builtin.set_fact:
+    __server_service_generation: >-
+      {{ __glm_server_root }}/generations/{{ ([
+           lookup('ansible.builtin.template', 'serve.j2'), lookup('ansible.builtin.template', 'glm-server.service.j2'),
+           __server_service_key.stat.mtime | default(0), __glm_server_host.loaded_version,
+         ] | join | hash('sha256'))[:12] }}
+
+- name: Write it
+  ansible.builtin.template:
+    src: serve.j2
+    dest: "{{ __server_service_generation }}"
+    owner: root
+    group: "{{ omit if ansible_check_mode else 'glm-server' }}"
+    mode: "0750"
+
+- name: Switch to it
+  ansible.builtin.include_tasks: switch.yml
+  when: not ansible_check_mode

@@ -1,0 +1,17 @@
+---
+- name: Ask the model a question
+  glm_run:
+    argv: "{{ __server_service_ask }}"
+  register: __server_service_answer
+
+- name: Read the addresses
+  ansible.builtin.command: hostname -I
+  register: __server_service_addresses
+  changed_when: false
+
+- name: Say where it is
+  ansible.builtin.debug:
+    msg: |
+      {{ __server_service_answer.stdout }}
+      Address: http://{{ __server_service_addresses.stdout.split() | first if glm_server_host == '0.0.0.0' else glm_server_host }}:{{ glm_server_port }}/v1
+      API key, on the host: {{ (__glm_server_attach + ['cat', '/etc/glm-server/api-key']) | join(' ') }}
