@@ -11,6 +11,10 @@
     - role: host_driver
       when: __glm_server_uses_gpus
       tags: [driver]
+    # Before host_uvm loads the driver.
+    - role: host_pci
+      when: __glm_server_uses_gpus
+      tags: [uvm]
     - role: host_uvm
       when: __glm_server_uses_gpus
       tags: [uvm]

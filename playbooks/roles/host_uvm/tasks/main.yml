@@ -5,9 +5,6 @@
     dest: /etc/modprobe.d/glm-server.conf
     mode: "0644"
 
-- name: Tune the PCI bus
-  ansible.builtin.import_tasks: pci.yml
-
 - name: Read the live values
   glm_host_facts:
 

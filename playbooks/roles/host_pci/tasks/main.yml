@@ -2,8 +2,8 @@
 - name: Set the IOMMU's mode
   ansible.builtin.script:
     cmd: "iommu.sh {{ 'iommu=pt' if glm_server_iommu == 'pt' else 'iommu=off amd_iommu=off intel_iommu=off' }}"
-  register: __host_uvm_iommu
-  changed_when: "'changed' in __host_uvm_iommu.stdout | default('')"
+  register: __host_pci_iommu
+  changed_when: "'changed' in __host_pci_iommu.stdout | default('')"
   when: glm_server_iommu != 'keep'
 
 - name: Install what turns ACS off
@@ -28,6 +28,6 @@
     enabled: "{{ glm_server_disable_acs }}"
     state: "{{ 'started' if glm_server_disable_acs else 'stopped' }}"
     daemon_reload: true
-  register: __host_uvm_acs
-  failed_when: __host_uvm_acs is failed and glm_server_disable_acs
+  register: __host_pci_acs
+  failed_when: __host_pci_acs is failed and glm_server_disable_acs
   when: not ansible_check_mode
