@@ -22,10 +22,9 @@
     fail_msg: "{{ ['Nothing was changed.'] + __host_preflight_faults }}"
     quiet: true
   vars:
-    __host_preflight_blank_line: "\n\n"
-    __host_preflight_faults: >-
-      {{ (lookup('ansible.builtin.template', 'faults.j2') or '').split(__host_preflight_blank_line)
-         | map('split') | select | map('join', ' ') | list }}
+    __host_preflight_names: "{{ query('ansible.builtin.varnames', '^glm_server_') }}"
+    __host_preflight_variables: "{{ dict(__host_preflight_names | zip(query('ansible.builtin.vars', *__host_preflight_names))) }}"
+    __host_preflight_faults: "{{ __host_preflight_variables | glm_faults(ansible_facts) }}"
 
 - name: Refuse a container that is someone else's
   glm_guest:
