@@ -1,5 +1,5 @@
 #!/bin/sh
-# boot.sh ROOT UV_CACHE. Runs as process 1 of new namespaces, and becomes ROOT's systemd.
+# boot.sh ROOT UV_CACHE BYTECODE. Runs as process 1 of new namespaces, and becomes ROOT's systemd.
 # The kernel is the machine's: its settings are mounted read-only, and modules and clock are out of reach.
 set -eu
 root=$1
@@ -25,8 +25,9 @@ mount --bind dev/.rig/boot_id proc/sys/kernel/random/boot_id
 mount --bind dev/.rig/driver proc/driver
 mount --bind dev/.rig/module sys/module
 mount --bind dev/.rig/pci sys/bus/pci/devices
-mkdir -p rig/machine-cache rig/lower rig/upper rig/work rig/cache old
+mkdir -p rig/machine-cache rig/lower rig/upper rig/work rig/cache rig/bytecode old
 mount --bind -o ro "$2" rig/machine-cache
+mount --bind "$3" rig/bytecode
 pivot_root . old
 umount -l /old
 # The machine's uv cache, as the guest's root sees it: its own, with every write kept in the rig.

@@ -6,14 +6,19 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 IMAGES = ROOT / ".tools/rig-1"
+# Python's bytecode, which all guests share. uv compiles none for the rig's symlinked packages.
+BYTECODE = IMAGES / "bytecode"
 _BOOTS = "systemd,systemd-sysv,dbus,iproute2,ca-certificates"
 _HOST = f"{_BOOTS},python3,python3-apt,openssh-server,sudo,lxc,uidmap,zstd,mount,libpam-systemd"
 # What the playbook installs in the guest; the rig serves these from its own apt repository.
 _GUEST_PACKAGES = "python3 python3-apt python3-venv python3-dev build-essential"
+# These stay in the image, and also speed up what the playbook installs.
+_DPKG = ("force-unsafe-io", *(f"path-exclude=/usr/share/{name}/*" for name in ("doc", "locale")))
 
 
 def _run(*command, **options):
@@ -21,10 +26,11 @@ def _run(*command, **options):
 
 
 def _root_file_system(suite, target, packages, *options):
+    options += tuple(f"--dpkgopt={option}" for option in _DPKG)
     _run("mmdebstrap", "--quiet", "--variant=apt", f"--include={packages}", *options, suite, target)
 
 
-def build():
+def _build():
     if (IMAGES / "done").exists():
         return
     shutil.rmtree(IMAGES, ignore_errors=True)
@@ -33,12 +39,14 @@ def build():
     keep = f'mv "$1"/var/cache/apt/archives/*.deb {IMAGES / "debs"}'
     hooks = [f"--customize-hook={hook}" for hook in (download, keep)]
     # Bookworm's Python is 3.11; trixie, Proxmox VE 9's base, has one that uv would have to fetch.
-    _root_file_system("bookworm", IMAGES / "guest", _BOOTS, *hooks)
-    _root_file_system("trixie", IMAGES / "host", _HOST)
+    with ThreadPoolExecutor(1) as pool:
+        guest = pool.submit(_root_file_system, "bookworm", IMAGES / "guest", _BOOTS, *hooks)
+        _root_file_system("trixie", IMAGES / "host", _HOST)
+        guest.result()
     (IMAGES / "done").touch()
 
 
-def warm_caches():
+def _warm_caches():
     """The guest installs offline, from this machine's uv cache and a folder that holds uv."""
     (uv,) = re.findall(r"uv==[\d.]+", (ROOT / "bootstrap").read_text())
     _run("uv", "tool", "run", "-q", "pip", "download", "-q", "--dest", IMAGES / "wheels", uv)
@@ -48,11 +56,21 @@ def warm_caches():
         _run(*install, "--target", f"{folder}/build", "hatchling>=1.27,<2")
 
 
-if __name__ == "__main__":
+def require_tools() -> None:
     tools = ("mmdebstrap", "ssh", "dpkg-scanpackages", "ip", "zstd")
     if os.geteuid() or not all(map(shutil.which, tools)):
         sys.exit(
             "the rig needs root, and: apt install mmdebstrap openssh-client dpkg-dev iproute2 zstd"
         )
-    build()
-    warm_caches()
+
+
+def prepare() -> None:
+    _build()
+    _warm_caches()
+    BYTECODE.mkdir(exist_ok=True)
+    BYTECODE.chmod(0o777)  # for the guests' users
+
+
+if __name__ == "__main__":
+    require_tools()
+    prepare()

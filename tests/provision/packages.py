@@ -18,6 +18,7 @@ _PERSISTENCED = "[Service]\nExecStart=/bin/sleep infinity\n[Install]\nWantedBy=m
 def _package(folder, name, version, files=None, control=""):
     with tempfile.TemporaryDirectory() as tree:
         head = f"Package: {name}\nVersion: {version}\nArchitecture: all\nDescription: stand-in\n"
+        head += "Maintainer: nobody\n"
         for path, text in {"DEBIAN/control": head + control, **(files or {})}.items():
             (target := Path(tree) / path).parent.mkdir(parents=True, exist_ok=True)
             target.write_text(text)

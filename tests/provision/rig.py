@@ -13,7 +13,7 @@ import subprocess
 import threading
 from pathlib import Path
 
-from tests.provision.images import IMAGES
+from tests.provision.images import BYTECODE, IMAGES
 from tests.provision.packages import NEXT_KERNEL
 from tests.support.servers import ROOT, wait_until
 
@@ -36,7 +36,13 @@ _DRIVER_TOOLS = """
 _PVE_GUESTS = """[Unit]\nAfter=lxc.service\n[Service]\nType=oneshot\nRemainAfterExit=yes
 ExecStart=/usr/sbin/pct startall\n[Install]\nWantedBy=multi-user.target\n"""
 _GUEST_MOUNTS = """lxc.mount.entry = /rig/cache rig-cache none bind,create=dir 0 0
+lxc.mount.entry = /rig/bytecode rig-bytecode none bind,create=dir 0 0
 lxc.mount.entry = /rig/wheels rig-wheels none bind,ro,create=dir 0 0\n"""
+# Without bytecode, each start would compile torch and sglang again.
+GUEST_BYTECODE = "/rig-bytecode"
+_SHARED_BYTECODE = f"""[Service]
+Environment=PYTHONPYCACHEPREFIX={GUEST_BYTECODE}
+ReadWritePaths={GUEST_BYTECODE}\n"""
 OFFLINE = {
     "UV_CACHE_DIR": "/rig-cache",
     "UV_OFFLINE": "1",
@@ -73,15 +79,10 @@ def _copy_image(name, root):
 
 
 def guest_tarball(folder):
-    run(
-        "tar",
-        "--numeric-owner",
-        "-cf",
-        folder / "guest.tar",
-        "-C",
-        _copy_image("guest", folder / "guest"),
-        ".",
-    )
+    root = _copy_image("guest", folder / "guest")
+    _write(root, {"etc/systemd/system/glm-server.service.d/rig.conf": _SHARED_BYTECODE})
+    run("tar", "--numeric-owner", "-cf", folder / "guest.tar", "-C", root, ".")
+    shutil.rmtree(root)
     return folder / "guest.tar"
 
 
@@ -125,18 +126,8 @@ class Rig:
         group, stopping = Path(unified) / f"glm-server-rig-{os.getpid()}", threading.Event()
 
         def boot_until_stopped():
-            cache = run("uv", "cache", "dir").strip()
-            boot = shlex.join(
-                [
-                    "unshare",
-                    "-mpCuif",
-                    "--kill-child",
-                    "sh",
-                    str(_HERE / "boot.sh"),
-                    str(self.root),
-                    cache,
-                ]
-            )
+            words = [_HERE / "boot.sh", self.root, run("uv", "cache", "dir").strip(), BYTECODE]
+            boot = shlex.join(["unshare", "-mpCuif", "--kill-child", "sh", *map(str, words)])
             while not stopping.is_set():
                 group.mkdir()
                 with (self.folder / "console").open("a") as console:
@@ -187,7 +178,7 @@ class Rig:
         return self.host(self.in_guest(script, number))
 
     def wait_for(self, script, seconds):
-        wait_until(lambda: self.host(script, check=False).returncode == 0, seconds, script, 2)
+        wait_until(lambda: self.host(script, check=False).returncode == 0, seconds, script, 1)
 
     def reboot(self):
         self.host("touch /run/before-reboot; systemctl reboot", check=False)
@@ -202,6 +193,9 @@ class Rig:
         return {
             "ANSIBLE_INVENTORY": str(self.folder / "hosts.json"),
             "ANSIBLE_HOME": str(self.folder / "ansible"),
+            "ANSIBLE_LOG_PATH": str(self.folder / "ansible.log"),  # with the time of each task
+            # Rigs that run side by side have the same address, and must not share a connection.
+            "ANSIBLE_SSH_CONTROL_PATH_DIR": str(self.folder / "ssh"),
         }
 
     def play(self, *arguments, playbook="site.yml", checkout=ROOT, kill_when=None, **changes):

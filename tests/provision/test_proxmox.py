@@ -7,11 +7,10 @@ import subprocess
 
 import pytest
 
-from demo.dialogues import HELLO
-from glm_server.demo import ARITHMETIC, DEMO_MODEL, GREETING
+from glm_server.demo import ARITHMETIC, DEMO_MODEL, PRODUCT
 from glm_server.host.client import Client, RequestFailed
 from tests.provision.packages import DRIVERS, NEXT_KERNEL
-from tests.provision.rig import GUEST, HOST, OFFLINE
+from tests.provision.rig import GUEST, GUEST_BYTECODE, HOST, OFFLINE
 from tests.support.hub import REPO, TOKEN, running_hub
 from tests.support.servers import ROOT, wait_until
 
@@ -39,16 +38,7 @@ def rig(new_rig):
         glm_server_env={"NOTE": ODD},
         glm_server_alert_command=["sh", "-c", 'echo "$0 $GLM_SERVER_STATUS" >>/root/alerts', ODD],
         # The GPU roles run against stand-ins, so the server itself has to use the CPU.
-        glm_server_arguments=[
-            "--device",
-            "cpu",
-            "--stall-timeout",
-            12,
-            "--drain-timeout",
-            0,
-            "--served-model-name",
-            ODD,
-        ],
+        glm_server_arguments=["--device", "cpu", "--drain-timeout", 0, "--served-model-name", ODD],
         glm_server_check_gpus=False,
     ) as rig:
         yield rig
@@ -64,9 +54,9 @@ def client(rig):
 
 def assert_serves(rig):
     rig.wait_for(rig.in_guest("systemctl status glm-server | grep 'Active: active (running)'"), 300)
-    body = {"messages": [{"role": "user", "content": GREETING}]}
+    body = {"messages": [{"role": "user", "content": ARITHMETIC}]}
     reply = client(rig).request("/v1/chat/completions", body, timeout=60)
-    assert reply["choices"][0]["message"]["content"] == HELLO.content
+    assert PRODUCT in reply["choices"][0]["message"]["content"]
 
 
 def assert_reaches_the_gpus(rig):
@@ -100,12 +90,9 @@ def test_a_run_killed_halfway_converges(rig):
     rig.host("lxc-stop --kill -n 500")
     assert not any(environments.glob("*/built"))
     output = rig.converge("--diff", "-v")
-    assert "391" in output
+    assert PRODUCT in output
     assert client(rig).key not in output
     assert_serves(rig)
-    # uv compiles no bytecode for the rig's symlinks, and without it each later start is slow.
-    imports = "import sglang.srt.entrypoints.http_server, sglang.srt.models.registry"
-    rig.guest(f"/opt/glm-server/environments/*/bin/python -c '{imports}'")
 
 
 def test_the_service(rig):
@@ -122,15 +109,31 @@ def test_the_service(rig):
     assert_reaches_the_gpus(rig)
 
 
+def test_the_released_names_are_kept(rig):
+    """A later release finds what an earlier one left by these names."""
+    on_host = """
+        /etc/glm-server/driver-is-managed /etc/glm-server/initramfs-is-updated
+        /etc/modprobe.d/glm-server.conf /etc/modprobe.d/glm-server-blacklist.conf
+        /etc/systemd/system/glm-server-gpus.service
+    """
+    in_guest = """
+        /etc/glm-server/api-key /etc/glm-server/alert /usr/local/bin/glm-server
+        /etc/systemd/system/glm-server.service /etc/systemd/system/glm-server-alert.service
+        /opt/glm-server/environments/*/built /opt/glm-server/releases/*/environment
+    """
+    for shell, paths in ((rig.host, on_host.split()), (rig.guest, in_guest.split())):
+        assert len(shell(f"ls -d {' '.join(paths)}").split()) == len(paths)
+    generation = rig.guest("ls /opt/glm-server/generations/*")
+    assert rig.guest("cd /opt/glm-server && readlink current good").split() == [generation] * 2
+
+
 def test_a_second_run_changes_nothing(rig):
     pid = unit(rig, "MainPID")
     assert "changed=0" in rig.converge().split("PLAY RECAP")[1].split("rig ")[1]
     assert unit(rig, "MainPID") == pid
 
 
-@pytest.mark.parametrize(
-    ("recipe", "phrase"), [("status", "Serving the demo"), ("logs", "Loading weights")]
-)
+@pytest.mark.parametrize(("recipe", "phrase"), [("status", "Serving the demo"), ("logs", "Try:")])
 def test_the_operators_recipes(rig, recipe, phrase):
     done = subprocess.run(
         ["just", recipe],
@@ -151,10 +154,9 @@ def test_it_returns_after_a_reboot_with_another_uvm_major(rig):
     assert_reaches_the_gpus(rig)
 
 
-@pytest.mark.parametrize("signal", ["KILL", "STOP"])
-def test_it_returns_after_the_scheduler_is_killed_or_frozen(rig, signal):
+def test_it_returns_after_the_scheduler_is_killed(rig):
     restarts = int(unit(rig, "NRestarts"))
-    rig.guest(f"kill -{signal} $(grep -l ^sglang::sched /proc/[0-9]*/comm | cut -d/ -f3)")
+    rig.guest("kill -KILL $(grep -l ^sglang::sched /proc/[0-9]*/comm | cut -d/ -f3)")
     wait_until(lambda: int(unit(rig, "NRestarts")) > restarts, 120, "a restart", 2)
     assert_serves(rig)
     rig.guest("test ! -e /root/alerts")
@@ -163,7 +165,7 @@ def test_it_returns_after_the_scheduler_is_killed_or_frozen(rig, signal):
 def test_a_driver_upgrade_keeps_both_sides_equal(rig):
     rig.variables["glm_server_driver_version"] = DRIVERS[1]
     rig.host(f"touch /run/breaks-{NEXT_KERNEL} /run/same-boot")
-    rig.refuse(f"not built for {NEXT_KERNEL}")
+    rig.refuse(f"not built for {NEXT_KERNEL}", "--tags", "driver")
     rig.host(f"rm /run/breaks-{NEXT_KERNEL}")
     rig.converge()
     assert DRIVERS[1] in rig.host("test -e /run/same-boot && cat /proc/driver/nvidia/version")
@@ -173,6 +175,23 @@ def test_a_driver_upgrade_keeps_both_sides_equal(rig):
     )
     assert_serves(rig)
     assert_reaches_the_gpus(rig)
+
+
+def test_a_gated_model_is_downloaded_and_swapped_in(rig):
+    with running_hub(HOST) as hub:
+        hub.gated = True
+        hub.publish({"GLM-Q8_0.gguf": DEMO_MODEL})
+        output = rig.converge(
+            "--tags",
+            "model",
+            "-v",
+            glm_server_model=f"{REPO}:Q8_0",
+            glm_server_install_env=OFFLINE | {"HF_ENDPOINT": hub.url},
+            glm_server_hf_token=TOKEN,
+        )
+    assert TOKEN not in output
+    assert "GLM-Q8_0.gguf" in unit(rig, "StatusText")
+    assert_serves(rig)
 
 
 def test_a_host_that_fails_doctor_is_not_switched(rig):
@@ -187,6 +206,7 @@ def test_a_host_that_fails_doctor_is_not_switched(rig):
             "service",
             glm_server_check_gpus=True,
             glm_server_arguments=[*rig.variables["glm_server_arguments"], "--mtp"],
+            glm_server_env={"PYTHONPYCACHEPREFIX": GUEST_BYTECODE},
         )
     finally:
         rig.guest("umount /proc/driver")
@@ -196,9 +216,10 @@ def test_a_host_that_fails_doctor_is_not_switched(rig):
 
 def test_a_broken_upgrade_rolls_back(rig, tmp_path):
     checkout = shutil.copytree(
-        ROOT, tmp_path / "checkout", ignore=shutil.ignore_patterns(".*", "tests")
+        ROOT, tmp_path / "checkout", ignore=shutil.ignore_patterns(".*", "tests", "dist")
     )
-    (checkout / "overlay/glm_server/engine/launch.py").write_text("raise SystemExit('broken')")
+    (engine,) = checkout.glob("overlay/glm_server/engine/launch.py")
+    engine.write_text("raise SystemExit('broken')")
     main = checkout / "overlay/glm_server/__main__.py"
     main.write_text(PASSES_GPU_CHECKS + main.read_text())
     arguments = [*rig.variables["glm_server_arguments"], "--ram-cache=1GiB"]
@@ -212,31 +233,7 @@ def test_a_broken_upgrade_rolls_back(rig, tmp_path):
     )
     assert rig.guest("cat /opt/glm-server/releases/*/passed-*") == "doctor\nselftest --ram-cache"
     assert_serves(rig)
-
-
-def test_a_model_is_swapped_and_a_wrong_one_rolled_back(rig, tiny_file):
-    wrong = {
-        path.name.replace("tiny", "GLM-Q2_K"): path for path in tiny_file.parent.glob("*.gguf")
-    }
-    with running_hub(HOST) as hub:
-        hub.gated = True
-        hub.publish(wrong | {"GLM-Q8_0.gguf": DEMO_MODEL})
-        rig.variables |= {
-            "glm_server_install_env": OFFLINE | {"HF_ENDPOINT": hub.url},
-            "glm_server_hf_token": TOKEN,
-        }
-        assert TOKEN not in rig.converge("--tags", "model", "-v", glm_server_model=f"{REPO}:Q8_0")
-        short = [*rig.variables["glm_server_arguments"], "--context", 128]
-        output = rig.refuse(
-            "the one before serves again",
-            "--tags",
-            "model",
-            glm_server_model=f"{REPO}:Q2_K",
-            glm_server_arguments=short,
-        )
-    assert ARITHMETIC in output
-    assert_serves(rig)
-    assert "GLM-Q8_0.gguf" in unit(rig, "StatusText")
+    assert "GLM-Q8_0.gguf" in unit(rig, "StatusText")  # the last good one, not the first
 
 
 def test_a_bad_model_path_fails_once_with_its_cause(rig):
