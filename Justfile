@@ -48,8 +48,7 @@ test-slow: setup
 
 # Run the playbook against a rig of nested containers (as root)
 test-provision *arguments: setup
-    python -m tests.provision.images
-    unshare --net pytest -m provision tests/provision "$@"
+    python -m tests.provision "$@"
 
 # Check style, types and the direction of imports
 lint: setup
