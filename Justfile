@@ -46,6 +46,12 @@ test-slow: setup
     {{ in_parallel }} -m slow tests/kernels
     {{ in_parallel }} -m slow --ignore tests/kernels
 
+# Run Claude Code, Codex and OpenCode against a scripted model, with only loopback (as root)
+test-agents *arguments: setup
+    mkdir -p .tools/agents && cp tests/agents/package.json .tools/agents
+    npm install --prefix .tools/agents --ignore-scripts --no-audit --no-fund --no-package-lock
+    unshare --net sh -c 'ip link set lo up && pytest -q -m agents tests/agents "$@"' - "$@"
+
 # Run the playbook against a rig of nested containers (as root)
 test-provision *arguments: setup
     python -m tests.provision "$@"

@@ -18,6 +18,7 @@ from typing import Any
 import httpx
 import psutil
 
+from benchmarks.neighbours import Harm, measure_harms
 from glm_server.checkpoint.model import open_model
 from glm_server.demo.lines import DEMO_MODEL
 from glm_server.serving.checks.trial import trial_server
@@ -39,6 +40,7 @@ class Result:
     tokens_per_second: float
     retractions: int
     megabytes: list[float]  # after each round
+    harms: list[Harm]
     idle_core_share: float | None = None
 
     @property
@@ -100,8 +102,9 @@ async def _run(url: str, server: psutil.Process, rounds: int, timed: bool) -> Re
             megabytes.append(sum(process.memory_full_info().pss for process in processes) / 1e6)
         rate = outcomes["equal"] * NEW_TOKENS / (time.monotonic() - start)
         metrics = (await client.get("/metrics")).text
+        harms = await measure_harms(client, processes) if timed else []
     counts = re.findall(r"(?m)^sglang:num_retracted_requests_total\S* (\S+)$", metrics)
-    result = Result(outcomes, rate, int(sum(map(float, counts))), megabytes)
+    result = Result(outcomes, rate, int(sum(map(float, counts))), megabytes, harms)
     if timed:
         await asyncio.sleep(3)
         busy = cpu_seconds()
@@ -127,9 +130,14 @@ def main() -> None:
     print(f"retractions    {result.retractions}")
     print(f"throughput     {result.tokens_per_second:.0f} tokens/s in finished streams")
     print(f"memory, MB     {', '.join(f'{size:.0f}' for size in result.megabytes)}")
+    for harm in result.harms:
+        print(
+            f"{harm.cause}: others wait {harm.seconds:.2f} s, and it adds {harm.megabytes:.0f} MB"
+        )
     if result.idle_core_share is not None:
         print(f"idle           {result.idle_core_share:.1%} of a core (target 5%)")
-    sys.exit(not result.is_sound or (result.idle_core_share or 0) > 0.05)
+    is_harmless = all(harm.is_within_targets for harm in result.harms)
+    sys.exit(not (result.is_sound and is_harmless) or (result.idle_core_share or 0) > 0.05)
 
 
 if __name__ == "__main__":

@@ -79,7 +79,10 @@ def responses(server, streamed, text, tools=(), most=500, stop=None, **extra):
         "".join(part.text for it in reply.output if it.type == "reasoning" for part in it.content),
         reply.output_text,
         [
-            ((it.namespace, it.name) if it.namespace else it.name, _loaded(it.arguments))
+            (
+                (it.namespace, it.name) if getattr(it, "namespace", None) else it.name,
+                _loaded(it.arguments),
+            )
             for it in calls
         ],
         reply.status,

@@ -307,16 +307,19 @@ def test_a_waiting_stream_is_kept_alive_and_a_full_queue_says_when_to_retry(http
             return "\n".join(lines)
 
     with ThreadPoolExecutor(5) as pool:
-        streams = pool.map(stream, [*BODIES, CHAT, CHAT])
-        wait_until(lambda: len(first_lines) == 5, 25, "the keep-alives")
+        streams = pool.map(stream, [*BODIES, CHAT])
+        wait_until(lambda: len(first_lines) == 4, 25, "the keep-alives")
+        pool.submit(stream, CHAT)  # takes the place that is kept for a health probe, if it is free
+        wait_until(lambda: len(first_lines) == 5, 25, "the last place to be taken")
         refusals = [
             http.post(route, json=body | {"stream": way})
             for route, body in BODIES.items()
             for way in (False, True)
         ]
         go_on.set()
-        assert all(it.rstrip().endswith(("[DONE]", "}")) for it in streams)
-    assert set(first_lines) == {": keep-alive", "event: ping", "event: response.created"}
+        for text in streams:
+            assert text.rstrip().endswith(("[DONE]", "}")), text
+    assert set(first_lines[:4]) == {": keep-alive", "event: ping", "event: response.created"}
     assert {(it.status_code, it.headers["retry-after"]) for it in refusals} == {(503, "5")}
 
 

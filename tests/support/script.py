@@ -25,7 +25,7 @@ def install():
         for request in batch.reqs:
             if request.rid not in replies:
                 with Client(str(Path(os.environ["PROBE_FOLDER"], "script"))) as test:
-                    test.send(list(request.origin_input_ids))
+                    test.send((list(request.origin_input_ids), request.prefix_len))
                     replies[request.rid] = len(request.origin_input_ids), test.recv()
         return run_batch(scheduler, batch, *args, **options)
 
@@ -46,6 +46,8 @@ class Script:
 
     def __init__(self, tokenizer):
         self.tokenizer, self.reply, self.prompts = tokenizer, "", []
+        tokenizer.encode_special_tokens = True  # a model copies a file's markers as it saw them
+        self.cached = []  # of each prompt, the tokens that the prefix cache had
 
     @property
     def prompt(self):
@@ -57,11 +59,13 @@ class Script:
     def serve(self, listener):
         while True:
             with listener.accept() as engine:
-                ids, reply = engine.recv(), ""
+                (ids, cached), reply = engine.recv(), ""
                 if len(set(ids)) > 1:  # not one of the supervisor's probes
                     self.prompts.append(ids)
+                    self.cached.append(cached)
                     reply = self.reply(self.prompt) if callable(self.reply) else self.reply
-                engine.send(self.tokenizer.encode(f"{reply}<|endoftext|>").ids)
+                end = self.tokenizer.token_to_id("<|endoftext|>")
+                engine.send([*self.tokenizer.encode(reply).ids, end])
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import re
 
+from glm_server.api.exchange import current
 from glm_server.base.status import report_notice
 
 # These are about sglang's own GGUF code, other models, or choices that we made on purpose.
@@ -30,3 +31,15 @@ class _ToSupervisor(logging.Handler):
 def report_warnings() -> None:
     # Not on the root logger, whose handlers sglang replaces.
     logging.getLogger("sglang").addHandler(_ToSupervisor(logging.WARNING))
+
+
+def drop_false_alarms() -> None:
+    """Budgets are enforced, and a request that we refuse needs no traceback."""
+    messages = logging.getLogger("sglang.srt.entrypoints.anthropic.serving")
+    messages.addFilter(lambda record: "the budget is not enforced" not in str(record.msg))
+    responses = logging.getLogger("sglang.srt.entrypoints.openai.serving_responses")
+    responses.addFilter(lambda record: not (record.exc_info and _is_refused()))
+
+
+def _is_refused() -> bool:
+    return bool((exchange := current.get()) and exchange.failure)

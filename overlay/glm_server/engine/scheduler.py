@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from sglang.srt.constrained.reasoner_grammar_backend import ReasonerGrammarBackend
+from sglang.srt.constrained.xgrammar_backend import XGrammarGrammar, XGrammarGrammarBackend
 from sglang.srt.managers.utils import is_health_check_generate_req
 
 from glm_server.api.reply.thinking import END_THINK
@@ -59,16 +60,17 @@ def trim_only_answer(
 
 def add_grammar(stock: Callable[..., bool], grammars: Any, request: Any) -> bool:
     """A thinking budget is a grammar of sorts. Stock has one for all requests or for none."""
+    if grammars._get_request_thinking_budget(request) is None:
+        return stock(grammars, request)
+    backend = grammars.grammar_backend
+    if not isinstance(getattr(backend, "grammar_backend", None), XGrammarGrammarBackend):
+        request.set_finish_with_abort("A thinking budget needs --grammar-backend xgrammar.")
+        return False
     is_compiling = stock(grammars, request)
-    has_budget = grammars._get_request_thinking_budget(request) is not None
-    if (
-        has_budget
-        and request.grammar is None
-        and isinstance(grammars.grammar_backend, ReasonerGrammarBackend)
-    ):
-        request.grammar = grammars.grammar_backend._make_grammar_object(
-            None, request.require_reasoning
-        )
+    if request.grammar is None:
+        request.grammar = backend._make_grammar_object(None, request.require_reasoning)
+        # The backend's own has no form for a CPU.
+        request.grammar.apply_vocab_mask_fn = partial(XGrammarGrammar.apply_vocab_mask, None)
         grammars._apply_request_reasoning_config(request)
     return is_compiling
 

@@ -21,6 +21,7 @@ from glm_server.api.relay import Relay, cut_replies
 from glm_server.base import heartbeat
 from glm_server.base.errors import Refusal, refuse_if_any
 from glm_server.base.status import CUT_REPLIES_SIGNAL
+from glm_server.engine.notices import drop_false_alarms
 from glm_server.serving.settings import handed_over
 
 
@@ -28,6 +29,7 @@ def protect(server_args: Any, access: Access) -> None:
     from sglang.srt.entrypoints.http_server import app  # which a worker never needs
 
     _refuse_ways_around(server_args, access)
+    drop_false_alarms()
     app.user_middleware[:] = [
         entry for entry in app.user_middleware if entry.cls is not CORSMiddleware
     ]
