@@ -32,9 +32,25 @@ serve *arguments: setup
 status *arguments:
     @ansible-playbook playbooks/show.yml "$@"
 
-# Show the last lines of the service's log, through the inventory
-logs lines="200" *arguments:
-    @ansible-playbook playbooks/show.yml -e lines="$1" "${@:2}"
+# Show the last lines of the service's log, through the inventory; -f follows it
+logs *arguments:
+    #!/usr/bin/env bash
+    set -euo pipefail
+    lines=200 script= rest=()
+    for word; do
+        if [[ $word =~ ^(-f|--follow|follow)$ ]]; then script=$(mktemp)
+        elif [[ $word =~ ^([0-9]+|all)$ && ${#rest[@]} = 0 ]]; then lines=$word
+        else rest+=("$word"); fi
+    done
+    [[ $script ]] || exec ansible-playbook playbooks/show.yml -e lines="$lines" ${rest[@]+"${rest[@]}"}
+    trap 'rm -f "$script"' EXIT
+    said=$(ansible-playbook playbooks/follow.yml -e lines="$lines" -e script="$script" ${rest[@]+"${rest[@]}"}) || true
+    [[ -s $script ]] || { echo "$said" >&2; exit 2; }
+    sh "$script"
+
+# Return the service to the generation that served before this one, through the inventory
+rollback *arguments:
+    @ansible-playbook playbooks/rollback.yml "$@"
 
 # Run the tests; they need no GPU
 test: setup

@@ -13,6 +13,10 @@ glm_servers:
       glm_server_models_dir: /srv/glm-models  # on a disk with room for it
       # glm_server_arguments: [--kv-cache-dtype, fp8_e4m3]
 
+      # The driver is built against Proxmox's kernel headers. With no subscription, this adds the
+      # repository that has them.
+      glm_server_proxmox_no_subscription: true
+
       glm_server_guest_id: 500
       glm_server_guest_storage: local-lvm
       glm_server_guest_bridge: vmbr0

@@ -91,6 +91,9 @@ def mixed_model(types: Sequence[str] = tuple(QUANT_TYPES), **changes: Any) -> Ti
 
     rotation = [QUANT_TYPES[name] for name in types]
     tensors = {name: _encode(name, view, rotation) for name, view in views.items()}
+    for name, view in views.items():
+        if tensors[name][1] == gguf.GGMLQuantizationType.NVFP4:
+            tensors |= _scale(name, view)
     for name in ("blk.1.attn_k_b.weight", "blk.1.attn_v_b.weight"):
         blocks, quant = tensors[name]
         tensors[name] = blocks.reshape(-1, blocks.shape[-1]), quant
@@ -110,3 +113,11 @@ def _encode(
     kind = gguf.GGMLQuantizationType[quant.name]
     view[...] = gguf.dequantize(blocks[0], kind).reshape(view.shape)
     return blocks.reshape(*view.shape[:-1], -1), kind
+
+
+def _scale(name: str, view: np.ndarray) -> dict[str, tuple[np.ndarray, gguf.GGMLQuantizationType]]:
+    """Scales the oracle's weights, and returns what llama.cpp's converter would store for that."""
+    scales = torch.empty(len(view) if "_exps" in name else 1).uniform_(0.4, 0.8).numpy()
+    view *= scales.reshape(-1, *[1] * (view.ndim - 1))
+    stem, kind = name.removesuffix(".weight"), gguf.GGMLQuantizationType.F32
+    return {f"{stem}.scale": (scales, kind), f"{stem}.input_scale": (scales + 9, kind)}

@@ -5,6 +5,7 @@ import os
 import shutil
 import socket
 import struct
+import subprocess
 
 import pytest
 
@@ -130,3 +131,36 @@ def test_a_key_on_the_command_line_is_refused_unrepeated(flags):
     result = run_cli("serve", *flags, "--dry-run")
     assert_refused(result)
     assert "hush-hush" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--bogus"], "unrecognized arguments: --bogus"),
+        pytest.param(
+            ["--ep-size=2", "--tp=2"], "--ep-size 2: does not work", marks=pytest.mark.slow
+        ),
+        pytest.param(["--log-level=loud"], "LOUD", marks=pytest.mark.slow),
+    ],
+)
+def test_a_dry_run_refuses_what_sglang_would(flags, cause):
+    assert_refused(result := run_cli("serve", *flags, "--dry-run"), cause)
+    assert len(result.stderr.splitlines()) < 6
+
+
+@pytest.mark.parametrize("named", ["m.gguf.part01of12", "m.gguf.part12of12", "m.gguf", ""])
+def test_the_command_for_a_file_in_parts_joins_it(tmp_path, named):
+    (folder := tmp_path / "it's here").mkdir()
+    data = DEMO_MODEL.read_bytes()
+    for n, start in enumerate(range(0, len(data), size := len(data) // 12 + 1), 1):
+        (folder / f"m.gguf.part{n:02}of12").write_bytes(data[start : start + size])
+    assert_refused(result := run_cli("inspect", folder / named), "12 parts")
+    subprocess.run(result.stderr.partition("run: ")[2], shell=True, check=True)
+    assert (folder / "m.gguf").read_bytes() == data
+
+
+@pytest.mark.parametrize(("number", "name"), [(41, "Q1_0"), (42, "Q2_0")])
+def test_a_mainline_type_that_is_not_served_is_named(refused, tmp_path, number, name):
+    tensor = struct.pack("<Q1sIQIQ", 1, b"t", 1, 128, number, 0)
+    (file := tmp_path / "m.gguf").write_bytes(b"GGUF" + struct.pack("<IQQ", 3, 1, 0) + tensor)
+    refused([file], f"{name}, which llama.cpp has")

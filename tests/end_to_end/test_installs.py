@@ -37,6 +37,8 @@ def test_an_install_serves_the_demo(source, tmp_path):
         list(ROOT.glob("patches/*.patch"))
     )
 
+    commit = subprocess.check_output(["git", "rev-parse", "--short=7", "HEAD"], cwd=ROOT).strip()
+    assert commit in subprocess.check_output([venv / "bin/glm-server", "--version"])
     with serving(tmp_path, program=(venv / "bin/glm-server", "serve"), probes=None) as server:
         assert str(site / "glm_server/demo/demo.gguf") in " ".join(server.processes()[0].cmdline())
         client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -83,7 +84,7 @@ def test_a_broken_pull_resumes_at_its_revision_and_then_needs_no_network(hub, cl
     path = pulled(cli("pull", f"{REPO}:Q8_0"))
     assert (path.parent.name, path.read_bytes()) == (pinned, DEMO_MODEL.read_bytes())
     assert hub.sent[DEMO] < DEMO_MODEL.stat().st_size + (1 << 19)
-    assert str(path) in cli("serve", f"{REPO}:Q8_0", "--dry-run", HF_HUB_OFFLINE="1").stdout
+    assert str(path) in cli("plan", f"{REPO}:Q8_0", HF_HUB_OFFLINE="1").stdout
 
 
 def test_a_new_revision_reuses_unchanged_files(hub, cli):
@@ -173,3 +174,56 @@ def test_names(tmp_path, monkeypatch):
         "x/BF16": "x/BF16.gguf",
         "y/BF16": "y/BF16.gguf",
     }
+
+
+@pytest.mark.parametrize(
+    "link",
+    [
+        "https://huggingface.co/{}/tree/main/UD-Q4_K_XL",
+        " huggingface.co/{}/tree/main/UD-Q4_K_XL/\n",
+        "https://hf.co/{}/resolve/main/{}?download=true",
+        "https://huggingface.co/{}?show_file_info={}",
+    ],
+)
+def test_a_link_is_the_quant_that_it_shows(hub, cli, link):
+    shard = max(name for name in next(iter(hub.revisions.values())) if name.startswith("UD-"))
+    path = pulled(cli("pull", link := link.format(REPO, shard)))
+    for name in link, f"{REPO}:UD-Q4_K_XL":
+        assert pulled(cli("pull", name, HF_HUB_OFFLINE="1")) == path
+
+
+def test_a_link_to_no_model_lists_the_quants(cli):
+    link = f"https://huggingface.co/{REPO}/blob/main/README.md"
+    assert_refused(cli("inspect", link), "no model's file", "Q8_0, UD-Q4_K_XL")
+
+
+@pytest.mark.parametrize("name", [REPO, f"{REPO}:q8_0", f"hf.co/{REPO}/blob/main/{DEMO}.part2of2"])
+def test_a_file_in_parts_gets_the_commands_that_join_it(hub, cli, name):
+    hub.publish({f"{DEMO}.part{n}of2": DEMO_MODEL for n in (1, 2)})
+    assert_refused(
+        cli("pull", name), "hf download", f"cat {DEMO}.part1of2 {DEMO}.part2of2 > {DEMO}"
+    )
+
+
+def test_models_are_listed_and_removed_unless_served(hub, cli, tmp_path):
+    def listed():
+        return {it["name"]: it for it in json.loads(cli("models", "--json").stdout)}
+
+    old, other = (pulled(cli("pull", f"{REPO}:{quant}")) for quant in ("Q8_0", "UD-Q4_K_XL"))
+    hub.publish({DEMO: DEMO_MODEL})
+    new, leftover = pulled(cli("pull", f"{REPO}:Q8_0@main")), f"{REPO}@{old.parent.name[:12]}"
+    assert listed()[f"{REPO}:Q8_0"]["bytes"] == DEMO_MODEL.stat().st_size
+    assert listed()[leftover]["state"] == "leftover"
+    with subprocess.Popen(["sh", "-c", "read line", f"--model-path={new}"], stdin=subprocess.PIPE):
+        assert_refused(cli("models", "remove", f"{REPO}:q8_0"), "is being served")
+    for name in leftover, f"{REPO}:q8_0":
+        assert cli("models", "remove", name).returncode == 0
+    assert list(listed()) == [f"{REPO}:UD-Q4_K_XL"]
+    assert (old.exists(), new.parent.exists(), other.exists()) == (False, False, True)
+    assert_refused(cli("models", "remove", "../.."), "glm-server models")
+
+
+@pytest.mark.slow
+def test_a_typo_is_refused_before_the_download(hub, cli):
+    assert_refused(cli("serve", f"{REPO}:Q8_0", "--enable-lora", "--port", free_port()), "lora")
+    assert not json.loads(cli("models", "--json").stdout)

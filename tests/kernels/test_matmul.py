@@ -192,3 +192,22 @@ def test_a_layer_of_experts_at_the_size_of_one_rank_in_eight(triton_ops, device)
         result = triton_ops.experts(x, *parts, chosen.to(picks)[picks.long()], shares, 2.5)
         expected = oracles.experts(x, *weights, picks, shares, 2.5)
         assert_close(result, expected, 2 * TOLERANCE[x.dtype])
+
+
+@pytest.mark.parametrize("tokens", [2, 300])
+def test_nvfp4_has_a_scale_for_each_matrix(ops, device, exact_dtype, tokens):
+    def scaled(stack):
+        parts, weights = feed_forward(ops, device, stack, ["NVFP4"] * 3, width=128)
+        scales = torch.rand(3, stack) + 0.2
+        parts = [replace(it, scales=own.to(device)) for it, own in zip(parts, scales, strict=True)]
+        return parts, [it * own[:, None, None] for it, own in zip(weights, scales, strict=True)]
+
+    (parts, weights), (shared, own) = scaled(5), scaled(1)
+    x = torch.randn(tokens, 256, dtype=exact_dtype, device=device)
+    routes = samples.random_routes(tokens, 5, 3, device)
+    expected = oracles.experts(x, *weights, *routes, 2.5)
+    expected += oracles.mlp(x.cpu().double(), *(stack[0] for stack in own))
+    assert_close(ops.experts(x, *parts, *routes, 2.5, shared), expected, 2 * TOLERANCE[x.dtype])
+    assert_close(ops.dequantize(parts[0], x.dtype), weights[0], TOLERANCE[x.dtype])
+    rows = ops.embed(torch.arange(3, device=device), shared[0], x.dtype)
+    assert_close(rows, own[0][0, :3], TOLERANCE[x.dtype])

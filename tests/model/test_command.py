@@ -48,6 +48,12 @@ def test_other_configurations(tmp_path, changes):
     assert is_exact(errors(tiny, tiny.write(tmp_path / "model.gguf"), (40,)))
 
 
+def test_nvfp4_with_its_scales_everywhere(tmp_path):
+    tiny = mixed_model(("NVFP4",))
+    assert tiny.tensors["blk.1.ffn_gate_exps.scale"][0].shape == (4,)
+    assert is_exact(errors(tiny, tiny.write(tmp_path / "model.gguf"), (40,)))
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [

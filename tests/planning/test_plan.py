@@ -179,3 +179,14 @@ def test_the_cache_of_other_architectures(tmp_path, keys, size, is_bound):
     assert "cannot serve" in result.stdout
     assert f"{size:,} bytes" in result.stdout
     assert ("upper bound" in result.stdout) == is_bound
+
+
+@pytest.mark.parametrize(
+    ("option", "flag"),
+    [({"mtp": True}, "--mtp"), ({"prefill_chunk": 16384}, "--chunked-prefill-size")],
+)
+def test_remedies_include_leaving_out_an_option(planned, option, flag):
+    context = planned("4x96", tp=4).max_tokens // 2
+    need = planned("4x96", tp=4, context=context).stages[0].needed(context)
+    plan = make_plan(planned("4x96").model, [need] * 4, Workload(4, context=context, **option))
+    assert f"leaving out {flag}" in remedies_for(plan)

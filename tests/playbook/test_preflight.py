@@ -1,3 +1,6 @@
+import os
+import subprocess
+
 import pytest
 import yaml
 
@@ -24,8 +27,10 @@ HOST = {
     "is_proxmox": False,
     "bridges": ["br0", "vmbr0"],
     "free_gib": 100,
+    "real_paths": {},
 }
 PROXMOX = {"platform": "proxmox", "is_proxmox": True}
+MODEL, LINKED = "/srv/glm-models/a.gguf", {"/srv/glm-models": "/tank/m"}
 FOREIGN_DRIVER = {"loaded_version": "580.65.06", "is_open": True}
 
 
@@ -52,6 +57,8 @@ def faults(**changes):
         {"port": "1024", "guest_disk_gib": 64.0, "api_key": 12345, "driver_version": 595.71},
         {"port": 65535, "api_key": "~" * 512, "env": {"_a1": "any value"}},
         {"model": "unsloth/GLM-5.2-GGUF"},
+        {"model": "https://huggingface.co/unsloth/GLM-5.2-GGUF/tree/main/UD-IQ2_XXS"},
+        {"model": MODEL, "real_paths": LINKED | {MODEL: "/tank/m/a.gguf"}},
         {"model": "unsloth/GLM-5.2-GGUF@main:Q8_0"},
         {"models_dir": "/srv/my $models 100%", "model": "/srv/my $models 100%/a.gguf"},
         {"platform": "metal", "model": "/root/a.gguf"},
@@ -88,6 +95,7 @@ def test_what_can_work_passes(changes):
             ({"models_dir": folder}, "glm_server_models_dir must be an absolute path")
             for folder in ("models", "/", "/srv/models/", "/srv/a,b", "/srv/a\nb")
         ),
+        ({"model": MODEL, "real_paths": LINKED | {MODEL: "/tank/more/a"}}, "leads to /tank/more/a"),
         ({"model": "a.gguf"}, "neither owner/repo:QUANT"),
         ({"model": "models/glm/a.gguf"}, "neither owner/repo:QUANT"),
         ({"model": "/srv/glm-models-old/a.gguf"}, "The guest sees only /srv/glm-models."),
@@ -135,3 +143,14 @@ def test_each_example_inventory_passes(name):
         if not name.startswith("ansible_")
     }
     assert faults(**changes, is_proxmox=name == "proxmox") == []
+
+
+def test_the_secure_boot_remedy_enrols_a_key_that_exists(tmp_path):
+    (fault,) = faults(lacks_signing_key=True)
+    command = fault.split("`")[1].replace("/var/lib/dkms", str(tmp_path))
+    tools = 'apt() { :; }; mokutil() { openssl x509 -inform DER -in "$2" -noout -fingerprint; }'
+    first, second = (
+        subprocess.check_output(["sh", "-c", f"{tools}; {command}"], env=os.environ) for _ in "12"
+    )
+    assert b"Fingerprint" in first
+    assert first == second

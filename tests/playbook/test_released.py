@@ -31,7 +31,7 @@ VARIABLES = {
     "models_dir": ("path", "/srv/glm-models"),
     "hf_token": ("str", ""),
     "arguments": ("list", []),
-    "env": ("dict", {"NCCL_P2P_LEVEL": "SYS", "NCCL_IB_DISABLE": "1", "NCCL_MIN_NCHANNELS": "8"}),
+    "env": ("dict", {}),  # added to the three NCCL settings
     "install_env": ("dict", {}),
     "host": ("str", "0.0.0.0"),
     "port": ("int", 30000),

@@ -10,6 +10,11 @@ from tests.provision.rig import GUEST, HOST, OFFLINE, REPOSITORIES, Rig, guest_t
 
 
 class _Files(SimpleHTTPRequestHandler):
+    def do_GET(self):
+        if self.path.startswith("/enterprise/"):  # the host has no subscription
+            return self.send_error(401)
+        return super().do_GET()
+
     def log_message(self, *_):
         pass
 
@@ -31,6 +36,8 @@ def new_rig(tmp_path_factory):
     threading.Thread(target=server.serve_forever, daemon=True).start()
     common = {
         "glm_server_driver_repository": REPOSITORIES,
+        "glm_server_proxmox_repository": f"{REPOSITORIES}/pve",
+        "glm_server_proxmox_no_subscription": True,
         "glm_server_driver_version": DRIVERS[0],
         "glm_server_install_env": OFFLINE,
         "glm_server_guest_memlock": "65536",  # a sandbox may not let even root raise the limit

@@ -10,11 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-IMAGES = ROOT / ".tools/rig-1"
+IMAGES = ROOT / ".tools/rig-2"
 # Python's bytecode, which all guests share. uv compiles none for the rig's symlinked packages.
 BYTECODE = IMAGES / "bytecode"
 _BOOTS = "systemd,systemd-sysv,dbus,iproute2,ca-certificates"
 _HOST = f"{_BOOTS},python3,python3-apt,openssh-server,sudo,lxc,uidmap,zstd,mount,libpam-systemd"
+_HOST += ",python3-venv,build-essential"  # for bare metal
 # What the playbook installs in the guest; the rig serves these from its own apt repository.
 _GUEST_PACKAGES = "python3 python3-apt python3-venv python3-dev build-essential"
 # These stay in the image, and also speed up what the playbook installs.
@@ -38,11 +39,14 @@ def _build():
     download = f'chroot "$1" apt-get install -qq -d --no-install-recommends {_GUEST_PACKAGES}'
     keep = f'mv "$1"/var/cache/apt/archives/*.deb {IMAGES / "debs"}'
     hooks = [f"--customize-hook={hook}" for hook in (download, keep)]
-    # Bookworm's Python is 3.11; trixie, Proxmox VE 9's base, has one that uv would have to fetch.
     with ThreadPoolExecutor(1) as pool:
         guest = pool.submit(_root_file_system, "bookworm", IMAGES / "guest", _BOOTS, *hooks)
         _root_file_system("trixie", IMAGES / "host", _HOST)
         guest.result()
+    # Trixie's Python is too new, and uv cannot fetch one here. Bookworm's runs there too.
+    for package in (IMAGES / "debs").glob("*python3.11*.deb"):
+        _run("dpkg-deb", "--extract", package, IMAGES / "python")
+    _run("cp", "-a", IMAGES / "python/usr", IMAGES / "host")
     (IMAGES / "done").touch()
 
 

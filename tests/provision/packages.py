@@ -39,11 +39,10 @@ def _index(folder):
 
 
 def build_repositories(folder, url):
-    host, nvidia = folder / "host", folder / "nvidia"
+    host, nvidia, proxmox = folder / "host", folder / "nvidia", folder / "pve"
     _index(shutil.copytree(IMAGES / "debs", folder / "guest"))
     for name in (
         "dkms",
-        "proxmox-default-headers",
         "linux-headers-amd64",
         "apparmor",
         "dnsmasq-base",
@@ -52,9 +51,17 @@ def build_repositories(folder, url):
     ):
         _package(host, name, "1")
     for kernel in (os.uname().release, NEXT_KERNEL):
-        for family in ("proxmox", "linux"):
-            _package(host, f"{family}-headers-{kernel}", "1", {f"usr/src/headers-{kernel}": ""})
+        for family, place in ("proxmox", proxmox), ("linux", host):
+            _package(place, f"{family}-headers-{kernel}", "1", {f"usr/src/headers-{kernel}": ""})
+    _package(host, "python3-dev", "3.13.5-1")
+    _package(proxmox, "proxmox-default-headers", "1")
     _index(host)
+    _index(proxmox)
+    for machine in "amd64", "arm64":
+        (listing := proxmox / f"dists/trixie/pve-no-subscription/binary-{machine}").mkdir(
+            parents=True
+        )
+        shutil.copy(proxmox / "Packages", listing)
 
     for version in DRIVERS:
         pin = f"Package: *nvidia* libcuda*\nPin: version {version}*\nPin-Priority: 1000\n"
@@ -78,3 +85,4 @@ def build_repositories(folder, url):
     for system in ("debian12", "debian13"):
         for machine in ("x86_64", "sbsa"):
             _package(folder / system / machine, "cuda-keyring", "1.1-1", address)
+            shutil.copy(nvidia / "Packages", folder / system / machine)

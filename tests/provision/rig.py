@@ -43,10 +43,16 @@ GUEST_BYTECODE = "/rig-bytecode"
 _SHARED_BYTECODE = f"""[Service]
 Environment=PYTHONPYCACHEPREFIX={GUEST_BYTECODE}
 ReadWritePaths={GUEST_BYTECODE}\n"""
+_FRESH_PROXMOX = {
+    "etc/apt/sources.list.d/pve.list": f"deb {REPOSITORIES}/enterprise trixie pve-enterprise\n",
+    "etc/apt/apt.conf.d/unsigned": 'Acquire::AllowInsecureRepositories "1";\n'
+    'APT::Get::AllowUnauthenticated "1";\n',
+}
 OFFLINE = {
     "UV_CACHE_DIR": "/rig-cache",
     "UV_OFFLINE": "1",
     "UV_LINK_MODE": "symlink",
+    "PYTHONPYCACHEPREFIX": GUEST_BYTECODE,
     "PIP_NO_INDEX": "1",
     "PIP_FIND_LINKS": "/rig-wheels",
 }
@@ -106,10 +112,15 @@ class Rig:
         run("chroot", root, "useradd", "--create-home", "--password", "*", "admin")
         shutil.copytree(IMAGES / "wheels", root / "rig/wheels")
         (root / "rig/guest.tar").hardlink_to(tarball)
+        for name in "cache", "bytecode", "wheels":  # on bare metal, at the same paths as in a guest
+            (root / f"rig-{name}").symlink_to(f"rig/{name}")
+        shared = _SHARED_BYTECODE.replace("Paths=/rig-", "Paths=/rig/")
+        _write(root, {"etc/systemd/system/glm-server.service.d/rig.conf": shared})
         self._install("driver.py", _DRIVER_TOOLS)
         if variables["glm_server_platform"] == "proxmox":
             self._install("pct.py", "sbin/pct bin/pveam")
             (root / "etc/pve/lxc").mkdir(parents=True)
+            _write(root, _FRESH_PROXMOX)
             _write(root, dict.fromkeys(("etc/subuid", "etc/subgid"), "root:100000:65536\n"))
             _write(root, {"etc/systemd/system/pve-guests.service": _PVE_GUESTS})
             run("chroot", root, "systemctl", "enable", "pve-guests.service")
@@ -216,6 +227,18 @@ class Rig:
             assert process.poll() is None, log.read_text()[-3000:]
             os.killpg(process.pid, signal.SIGKILL)
         return process.wait(1500), log.read_text()
+
+    def just(self, *arguments):
+        return subprocess.Popen(
+            ["just", "--no-deps", *arguments],
+            cwd=ROOT,
+            env=os.environ | self.inventory(),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            start_new_session=True,
+        )
 
     def converge(self, *arguments, **changes):
         status, output = self.play(*arguments, **changes)

@@ -24,7 +24,7 @@ def test_two_guests_make_one_server_and_roll_back_together(new_rig, tiny_file):
             "glm_server_guest_address": f"{GUEST}1/24",
         }
         # Both are on one host, and would race for it.
-        rig.host("pveam download local debian-12-standard_12.7-1_amd64.tar")
+        rig.host("pveam download local debian-12-standard_12.10-1_$(dpkg --print-architecture).tar")
         assert PRODUCT in rig.converge()
         shutil.copytree(tiny_file.parent, rig.root / "srv/glm-models/wrong")
         output = rig.refuse(ARITHMETIC, "--tags", "model", glm_server_model="/srv/glm-models/wrong")

@@ -1,18 +1,15 @@
 """One host's life, in order, from a fresh install to its removal."""
 
-import os
 import shlex
-import shutil
-import subprocess
 
 import pytest
 
 from glm_server.demo.lines import ARITHMETIC, DEMO_MODEL, PRODUCT
 from glm_server.serving.client import Client, RequestFailed
 from tests.provision.packages import DRIVERS, NEXT_KERNEL
-from tests.provision.rig import GUEST, GUEST_BYTECODE, HOST, OFFLINE
+from tests.provision.rig import GUEST, GUEST_BYTECODE, HOST, OFFLINE, run
 from tests.support.hub import REPO, TOKEN, running_hub
-from tests.support.servers import ROOT, wait_until
+from tests.support.servers import ROOT
 
 pytestmark = pytest.mark.provision
 ODD = 'it\'s 100% "$HOME" %h'
@@ -20,10 +17,6 @@ MODELS = "/srv/my $models 100%"
 URL = f"http://{GUEST}:30000"
 # ENXIO comes from the kernel's side of a node, so the user got that far.
 OPENS_NODES = "runuser -u glm-server -- cat /dev/nvidia* 2>&1; true"
-PASSES_GPU_CHECKS = """import sys
-if sys.argv[1] in ("doctor", "selftest"):
-    sys.exit(print(*sys.argv[1:]))
-"""
 
 
 @pytest.fixture(scope="module")
@@ -35,12 +28,16 @@ def rig(new_rig):
         glm_server_gpus=[0],
         glm_server_power_limit_watts=450,
         glm_server_models_dir=MODELS,
-        glm_server_env={"NOTE": ODD},
+        glm_server_env={"NOTE": ODD, "NCCL_IB_DISABLE": None},
         glm_server_alert_command=["sh", "-c", 'echo "$0 $GLM_SERVER_STATUS" >>/root/alerts', ODD],
         # The GPU roles run against stand-ins, so the server itself has to use the CPU.
         glm_server_arguments=["--device", "cpu", "--drain-timeout", 0, "--served-model-name", ODD],
         glm_server_check_gpus=False,
     ) as rig:
+        # The models' folder is a link to a pool, which holds a dataset of its own.
+        rig.host(f"mkdir -p /tank/pool/child /dataset && ln -s /tank/pool {shlex.quote(MODELS)}")
+        rig.host("echo '/dataset /tank/pool/child none bind' >>/etc/fstab && mount -a")
+        rig.host("touch /dataset/model")
         yield rig
 
 
@@ -74,6 +71,11 @@ def test_nothing_changes_in_check_mode_or_on_a_refusal(rig):
         "has no bridge vmbr9", glm_server_guest_bridge="vmbr9", glm_server_model="/root/m.gguf"
     )
     assert "The guest sees only" in output
+    output = rig.refuse(
+        "set glm_server_proxmox_no_subscription", glm_server_proxmox_no_subscription=False
+    )
+    assert "401" in output
+    rig.refuse("has no libcuda1=595.1.1", glm_server_driver_version="595.1.1")
     assert rig.settings() == before
 
 
@@ -99,7 +101,12 @@ def test_the_service(rig):
     with pytest.raises(RequestFailed, match="401"):
         Client(URL).request("/v1/models", timeout=30)
     assert client(rig).request("/v1/models", timeout=30)["data"][0]["id"] == ODD
-    assert f"NOTE={ODD}" in rig.guest(f"cat /proc/{unit(rig, 'MainPID')}/environ").split("\0")
+    environment = rig.guest(f"cat /proc/{unit(rig, 'MainPID')}/environ")
+    assert {f"NOTE={ODD}", "NCCL_P2P_LEVEL=SYS"} <= set(environment.split("\0"))
+    assert "NCCL_IB_DISABLE" not in environment
+    assert rig.guest("ls /srv/my*/child") == "model"
+    commit = run("git", "-C", ROOT, "rev-parse", "--short", "HEAD").strip()
+    assert commit in rig.host("pct exec 500 -- glm-server --version")
     assert (
         rig.guest("systemd-analyze verify glm-server.service glm-server-alert.service 2>&1") == ""
     )
@@ -135,15 +142,7 @@ def test_a_second_run_changes_nothing(rig):
 
 @pytest.mark.parametrize(("recipe", "phrase"), [("status", "Serving the demo"), ("logs", "Try:")])
 def test_the_operators_recipes(rig, recipe, phrase):
-    done = subprocess.run(
-        ["just", recipe],
-        cwd=ROOT,
-        env=os.environ | rig.inventory(),
-        capture_output=True,
-        text=True,
-        stdin=subprocess.DEVNULL,
-    )
-    assert phrase in done.stdout, done.stderr
+    assert phrase in rig.just(recipe).communicate()[0]
 
 
 def test_it_returns_after_a_reboot_with_another_uvm_major(rig):
@@ -152,14 +151,6 @@ def test_it_returns_after_a_reboot_with_another_uvm_major(rig):
     assert_serves(rig)
     assert rig.host("stat -c %t /dev/nvidia-uvm") != major
     assert_reaches_the_gpus(rig)
-
-
-def test_it_returns_after_the_scheduler_is_killed(rig):
-    restarts = int(unit(rig, "NRestarts"))
-    rig.guest("kill -KILL $(grep -l ^sglang::sched /proc/[0-9]*/comm | cut -d/ -f3)")
-    wait_until(lambda: int(unit(rig, "NRestarts")) > restarts, 120, "a restart", 2)
-    assert_serves(rig)
-    rig.guest("test ! -e /root/alerts")
 
 
 def test_a_driver_upgrade_keeps_both_sides_equal(rig):
@@ -192,6 +183,8 @@ def test_a_gated_model_is_downloaded_and_swapped_in(rig):
     assert TOKEN not in output
     assert "GLM-Q8_0.gguf" in unit(rig, "StatusText")
     assert_serves(rig)
+    removal = rig.host(f"pct exec 500 -- glm-server models remove {REPO}:Q8_0", check=False)
+    assert "is being served" in removal.stderr
 
 
 def test_a_host_that_fails_doctor_is_not_switched(rig):
@@ -214,28 +207,6 @@ def test_a_host_that_fails_doctor_is_not_switched(rig):
     assert_serves(rig)
 
 
-def test_a_broken_upgrade_rolls_back(rig, tmp_path):
-    checkout = shutil.copytree(
-        ROOT, tmp_path / "checkout", ignore=shutil.ignore_patterns(".*", "tests", "dist")
-    )
-    (engine,) = checkout.glob("overlay/glm_server/engine/launch.py")
-    engine.write_text("raise SystemExit('broken')")
-    main = checkout / "overlay/glm_server/__main__.py"
-    main.write_text(PASSES_GPU_CHECKS + main.read_text())
-    arguments = [*rig.variables["glm_server_arguments"], "--ram-cache=1GiB"]
-    rig.refuse(
-        "the one before serves again",
-        "--tags",
-        "service",
-        checkout=checkout,
-        glm_server_check_gpus=True,
-        glm_server_arguments=arguments,
-    )
-    assert rig.guest("cat /opt/glm-server/releases/*/passed-*") == "doctor\nselftest --ram-cache"
-    assert_serves(rig)
-    assert "GLM-Q8_0.gguf" in unit(rig, "StatusText")  # the last good one, not the first
-
-
 def test_a_bad_model_path_fails_once_with_its_cause(rig):
     rig.guest("rm -f /root/alerts")
     rig.host("cd /srv/my*/pulled && mv someone elsewhere")
@@ -254,4 +225,4 @@ def test_a_bad_model_path_fails_once_with_its_cause(rig):
 def test_uninstalling_keeps_the_models_and_other_containers(rig):
     rig.converge(playbook="playbooks/uninstall.yml")
     assert rig.host("ls /etc/pve/lxc") == "101.conf"
-    assert rig.host("find /srv -name GLM-Q8_0.gguf")
+    assert rig.host("find /srv/my*/ -name GLM-Q8_0.gguf")

@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import pynvml
 import pytest
 
 from glm_server.base.errors import Refusal
@@ -64,9 +65,9 @@ def test_a_cpu_is_held_to_its_ram(hollow):
         1 << 30,
     )
     assert_refused(run_cli(*arguments), "does not fit", "--force")
-    forced = run_cli(*arguments, "--force").stdout
-    assert f"--model-path={hollow}" in forced
-    assert "SGLANG_HOST_IP=127.0.0.1" in forced
+    forced = run_cli(*arguments, "--force")
+    assert f"--model-path={hollow}" in forced.stdout, forced.stderr
+    assert "SGLANG_HOST_IP=127.0.0.1" in forced.stdout
 
 
 def test_the_pcie_all_reduce_follows_the_doctors_verdict(model, monkeypatch, tmp_path):
@@ -109,3 +110,25 @@ def test_cuda_visible_devices(monkeypatch, choice, indexes):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,3")
     with pytest.raises(Refusal, match="no GPU '3'"):
         gpus.visible_gpus()
+
+
+def test_cards_that_the_guest_may_not_open_are_left_out(monkeypatch):
+    def handle(index):
+        if index != 1:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NO_PERMISSION)
+        return "second"
+
+    answers = {
+        "Init": lambda: None,
+        "Shutdown": lambda: None,
+        "DeviceGetCount": lambda: 3,
+        "DeviceGetHandleByIndex": handle,
+        "DeviceGetMemoryInfo": lambda _: pynvml.c_nvmlMemory_t(9, 8, 1),
+        "DeviceGetCudaComputeCapability": lambda _: (12, 0),
+        "DeviceGetUUID": str,
+        "DeviceGetName": str,
+    }
+    for name, answer in answers.items():
+        monkeypatch.setattr(pynvml, f"nvml{name}", answer)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    assert gpus.visible_gpus() == [gpus.Gpu(0, "second", "second", (12, 0), 9, 8)]

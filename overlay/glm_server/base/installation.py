@@ -1,12 +1,31 @@
-"""How this copy was installed, which decides how to repair it."""
+"""Which release this copy is, and how it was installed."""
 
 from __future__ import annotations
 
+import shutil
+import subprocess
+from importlib import metadata
 from pathlib import Path
+
+_PACKAGE = Path(__file__).parents[1]
+_CHECKOUT = _PACKAGE.parents[1]
+
+
+def commit() -> str | None:
+    """A build leaves it in a file. The build and the playbook load this module by its path."""
+    if (_CHECKOUT / ".git").exists() and shutil.which("git"):
+        command = "git", "describe", "--always", "--dirty", "--exclude=*"
+        found = subprocess.run(command, cwd=_CHECKOUT, capture_output=True, text=True)
+        return found.stdout.strip() or None
+    return stamp.read_text().strip() if (stamp := _PACKAGE / "COMMIT").exists() else None
+
+
+def version() -> str:
+    return f"{metadata.version('glm-server')} ({commit() or 'an unknown commit'})"
 
 
 def how_to_repair() -> str:
     """For a remedy. Only a checkout has `just`."""
-    if (Path(__file__).parents[3] / "Justfile").exists():
+    if (_CHECKOUT / "Justfile").exists():
         return "delete .venv and run `just setup`"
     return "install glm-server into a new environment, with its dependencies"

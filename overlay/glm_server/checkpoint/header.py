@@ -18,6 +18,7 @@ from glm_server.base.errors import Refusal
 from glm_server.checkpoint.quant_types import (
     FIRST_IK_LLAMA_ID,
     QUANT_TYPES_BY_ID,
+    UNSERVED_MAINLINE_TYPES,
     QuantType,
     round_up,
 )
@@ -217,16 +218,13 @@ def _tensor_entry(cursor: _Cursor) -> tuple[str, tuple[int, ...], QuantType, int
     *dimensions, type_id, offset = struct.unpack(f"<{rank}QIQ", cursor.take(8 * rank + 12))
     quant = QUANT_TYPES_BY_ID.get(type_id)
     if quant is None:
-        origin = (
-            "which only ik_llama.cpp can read"
-            if FIRST_IK_LLAMA_ID <= type_id < 512
-            else "which has no dequantization here"
-        )
-        raise Refusal(
-            cursor.file,
-            f"tensor {name} has type {type_id}, {origin}",
-            "use a quant made with mainline llama.cpp, such as UD-Q4_K_XL",
-        )
+        kind = f"{type_id}, which has no dequantization here"
+        if type_id in UNSERVED_MAINLINE_TYPES:
+            kind = f"{UNSERVED_MAINLINE_TYPES[type_id]}, which llama.cpp has and glm-server lacks"
+        elif FIRST_IK_LLAMA_ID <= type_id < 512:
+            kind = f"{type_id}, which only ik_llama.cpp can read"
+        remedy = "use a quant without that type, such as UD-IQ2_XXS or UD-Q4_K_XL"
+        raise Refusal(cursor.file, f"tensor {name} has type {kind}", remedy)
     if not dimensions or 0 in dimensions or dimensions[0] % quant.block_weights:
         raise cursor.corrupt(
             f"tensor {name} has the shape {dimensions}, not whole {quant.name} blocks"

@@ -8,6 +8,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 FIRST_IK_LLAMA_ID = 97
+# llama.cpp writes these, and `gguf` cannot dequantize them.
+UNSERVED_MAINLINE_TYPES = {41: "Q1_0", 42: "Q2_0", 43: "F8_E4M3"}
 
 
 @dataclass(frozen=True)

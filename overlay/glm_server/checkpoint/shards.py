@@ -10,6 +10,7 @@ from typing import Any
 
 from glm_server.base.errors import Refusal
 from glm_server.checkpoint.header import Header, TensorInfo, read_header
+from glm_server.checkpoint.parts import refuse_parts
 
 _SHARD_NAME = re.compile(
     r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.I
@@ -55,6 +56,8 @@ def read_set(model: Path) -> GgufSet:
     """Read a GGUF file, the set that it is a shard of, or the one model in a folder."""
     # Not resolved: in a Hugging Face cache, only the symlinks carry the shards' names.
     path = model.absolute()
+    if not (gguf_names_in(path) if path.is_dir() else is_gguf_name(path.name) and path.exists()):
+        refuse_parts(path)
     if path.is_dir():
         path = _only_model_in(path)
     paths = [path.with_name(name) for name in shard_names(path.name)]

@@ -9,6 +9,7 @@ from glm_server.base.errors import Refusal
 from glm_server.checkpoint.config import ModelConfig
 from glm_server.checkpoint.header import TensorInfo
 from glm_server.checkpoint.metadata import CONVERT_AGAIN
+from glm_server.checkpoint.scales import check_scale, owner_of, scale_of
 from glm_server.checkpoint.shards import GgufSet
 
 Shape = tuple[int, ...]
@@ -18,11 +19,14 @@ def check_tensors(gguf: GgufSet, config: ModelConfig) -> dict[str, str]:
     """Refuse a missing, misshapen or unknown tensor. Returns why each unused one is skipped."""
     expected = _expected_shapes(config, gguf.tensors)
     _check_shapes(gguf.files[0], gguf.tensors, expected)
-    return {
-        name: _reason_to_skip(tensor, config)
-        for name, tensor in gguf.tensors.items()
-        if name not in expected
-    }
+    skipped = {}
+    for name, tensor in gguf.tensors.items():
+        owner = owner_of(name, gguf.tensors) or tensor
+        if owner.name not in expected:
+            skipped[name] = _reason_to_skip(owner, config)
+        elif name.endswith(".input_scale"):
+            skipped[name] = "they are for quantized activations, and ours stay in bfloat16"
+    return skipped
 
 
 def check_nextn(file: str, tensors: Mapping[str, TensorInfo], config: ModelConfig) -> None:
@@ -39,6 +43,8 @@ def _check_shapes(file: str, tensors: Mapping[str, TensorInfo], expected: dict[s
         if (tensor := tensors[name]).shape != shape:
             cause = f"tensor {name} has the shape {tensor.shape}; the metadata calls for {shape}"
             raise Refusal(tensor.file, cause, CONVERT_AGAIN)
+        if scale := scale_of(name, tensors):
+            check_scale(scale, tensor)
 
 
 def _expected_shapes(config: ModelConfig, present: Mapping[str, TensorInfo]) -> dict[str, Shape]:
@@ -149,5 +155,5 @@ def _reason_to_skip(tensor: TensorInfo, config: ModelConfig) -> str:
     raise Refusal(
         tensor.file,
         f"the tensor {tensor.name} has no place in GLM-5, and ignoring it could change answers",
-        "use a GGUF from llama.cpp's own converter, or upgrade glm-server",
+        "use another quant of this model, or upgrade glm-server",
     )

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from importlib import metadata
 from typing import Annotated
 
 import typer
 
 from glm_server.base.errors import exit_on_refusal
+from glm_server.base.installation import version
 from glm_server.cli.bench_kernels import bench_kernels
 from glm_server.cli.bench_model import bench_model
 from glm_server.cli.bench_serve import bench_serve
@@ -16,6 +16,7 @@ from glm_server.cli.connect import connect
 from glm_server.cli.doctor import doctor
 from glm_server.cli.inspect import inspect
 from glm_server.cli.kernels import kernels
+from glm_server.cli.models import models
 from glm_server.cli.patch import patch
 from glm_server.cli.plan import plan
 from glm_server.cli.pull import pull
@@ -32,6 +33,7 @@ app = typer.Typer(
 app.command(context_settings={"ignore_unknown_options": True})(serve)
 for command in (inspect, plan, pull, doctor, selftest, check, connect, kernels):
     app.command()(command)
+app.add_typer(models, name="models")
 app.add_typer(patch, name="patch")
 bench = typer.Typer(help="Time the kernels, the model, or a running server.", no_args_is_help=True)
 bench.command("kernels")(bench_kernels)
@@ -42,14 +44,15 @@ app.add_typer(bench, name="bench")
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        print(f"glm-server {metadata.version('glm-server')}")
+        print(f"glm-server {version()}")
         raise typer.Exit
 
 
 @app.callback()
 def _root(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    _: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, help="Print the version and commit."),
     ] = False,
 ) -> None:
     """Serve GLM-5 GGUF files on your own GPUs."""

@@ -12,7 +12,9 @@ from typer import Argument, Option
 from glm_server.planning.geometry import PAGE
 from glm_server.serving.settings import Settings
 
-MODEL_HELP = "A GGUF file, any of its shards, a folder, or owner/repo:QUANT on Hugging Face."
+MODEL_HELP = (
+    "A GGUF file, any of its shards, a folder, or on Hugging Face a link or owner/repo:QUANT."
+)
 Model = Annotated[str, Argument(metavar="MODEL", help=MODEL_HELP, show_default=False)]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 _KEY_FILE = Option(

@@ -28,11 +28,14 @@ def serve(
     words: _Words = None,
     *,
     settings: Settings,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print what would run.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Check the flags; print what would run.")
+    ] = False,
 ) -> None:
     """Serve MODEL, or the built-in demo. Flags not listed here go to sglang."""
     start = Start(*_split(words or []), settings)
     if dry_run:
+        start.rehearse()
         _print_command(start.admitted())
     else:
         raise typer.Exit(start.run(pull_remote))

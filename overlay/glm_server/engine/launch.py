@@ -5,13 +5,27 @@ from __future__ import annotations
 import os
 import signal
 import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import psutil
 
 from glm_server.api.access import Access
 from glm_server.api.connections import raise_descriptor_limit
-from glm_server.base.errors import exit_on_refusal
+from glm_server.base.errors import Refusal, exit_on_refusal
 from glm_server.base.status import CUT_REPLIES_SIGNAL, report_progress
+from glm_server.serving.rehearsal import ONLY_PARSE, REHEARSAL_VARIABLE
+
+
+@contextmanager
+def _refusing_arguments() -> Iterator[None]:
+    """sglang reports a bad value with whichever exception is at hand."""
+    try:
+        yield
+    except (ValueError, AssertionError, AttributeError, NotImplementedError, OSError) as error:
+        cause = str(error) or traceback.format_exc(limit=-1)
+        raise Refusal("sglang's flags", cause, "correct that flag, or leave it out") from None
 
 
 def main() -> None:
@@ -37,11 +51,15 @@ def main() -> None:
 
     hooks.install(hooks.Where.HTTP_SERVER)
     try:
-        server_args = prepare_server_args(sys.argv[1:])
-        with exit_on_refusal():
+        with exit_on_refusal(), _refusing_arguments():
+            server_args = prepare_server_args(sys.argv[1:])
             protect(server_args, Access.take_over())
-        report_progress("Starting the workers")
-        run_server(server_args)
+            if (rehearsal := os.environ.get(REHEARSAL_VARIABLE)) != ONLY_PARSE:
+                server_args.resolve_once()
+                server_args.check_server_args()
+        if not rehearsal:
+            report_progress("Starting the workers")
+            run_server(server_args)
     finally:
         kill_process_tree(os.getpid(), include_parent=False)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import hashlib
 import os
 import shutil
@@ -11,10 +10,10 @@ from collections.abc import Callable
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from pathlib import Path
 
-from glm_server.base.errors import PassingRefusal, Refusal
+from glm_server.base.errors import Refusal
 from glm_server.hub.names import HubName
 from glm_server.hub.repository import RemoteFile, Repository
-from glm_server.hub.store import Record, find_record
+from glm_server.hub.store import Record, find_record, locked
 from glm_server.planning.sizes import format_bytes
 
 _CONNECTIONS = 6
@@ -27,12 +26,7 @@ def download(repository: Repository, quant: str, advance: Callable[[int], None])
     record = Record(repository.id, quant, repository.revision, {f.path: f.digest for f in files})
     try:
         record.folder.mkdir(parents=True, exist_ok=True)
-        with (record.folder.parent / ".lock").open("w") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                cause = "another pull of this repository is running"
-                raise PassingRefusal(repository.id, cause, "wait for it") from None
+        with locked(repository.id):
             earlier = find_record(HubName(repository.id, quant))
             if earlier:
                 _link_unchanged(earlier, record)

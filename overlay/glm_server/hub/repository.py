@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import shlex
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 import httpx
 from huggingface_hub import HfApi, errors, get_session, hf_hub_url
@@ -15,9 +16,10 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
 from glm_server.base.errors import PassingRefusal, Refusal
 from glm_server.checkpoint.header import Header, parse_header
+from glm_server.checkpoint.parts import CutFile, cut_files
 from glm_server.checkpoint.safetensors import CONFIG, SafetensorsModel, parse_safetensors
 from glm_server.checkpoint.shards import GgufSet, join_headers, shard_names
-from glm_server.hub.names import SAFETENSORS, HubName, quants_among
+from glm_server.hub.names import SAFETENSORS, HubName, holds, label_of, quants_among
 
 RETRY_SECONDS = (0.2, 1, 3, 10, 30)  # the count starts again whenever bytes arrive
 _TIMEOUT = 60
@@ -59,17 +61,40 @@ class Repository:
         checkpoint = [p for p in self.files if "/" not in p and p.endswith(_BESIDE_A_CHECKPOINT)]
         if CONFIG in checkpoint and any(path.endswith(".safetensors") for path in checkpoint):
             quants[SAFETENSORS] = checkpoint
-        if not quants:
+        if not quants and not cut_files(self.files):
             raise Refusal(self.id, "holds no GGUF or safetensors model", "check the name")
         return quants
 
     def choose(self, wanted: str | None) -> str:
         names = list(self.quants())
         matches = [name for name in names if wanted is None or name.lower() == wanted.lower()]
+        for file in () if matches else cut_files(self.files):
+            if wanted is None or label_of(Path(file.whole).stem).lower() == wanted.lower():
+                raise self._needs_joining(file)
         if len(matches) != 1:
             cause = f"has no quant {wanted}" if wanted else "holds several quants"
+            names += [label_of(Path(file.whole).stem) for file in cut_files(self.files)]
             raise Refusal(self.id, cause, f"add one of these after a colon: {', '.join(names)}")
         return matches[0]
+
+    def quant_at(self, path: str) -> str:
+        """The one that a link's file belongs to, or that its folder holds."""
+        quants = self.quants()
+        found = [name for name, files in quants.items() if holds(files, path)]
+        for file in () if found else cut_files(self.files):
+            if holds(file.parts, path):
+                raise self._needs_joining(file)
+        if len(found) != 1:
+            cause = "holds several quants" if found else "is no model's file or folder"
+            remedy = f"give {self.id}:QUANT, with one of these: {', '.join(found or quants)}"
+            raise Refusal(f"{self.id}/{path}", cause, remedy)
+        return found[0]
+
+    def _needs_joining(self, file: CutFile) -> Refusal:
+        fetching = shlex.join(["hf", "download", self.id, *file.parts, "--local-dir", "."])
+        cause = f"is published in {len(file.parts)} parts, which must be joined"
+        remedy = f"run this, and serve that file: {fetching} && {file.joining(Path())}"
+        return Refusal(f"{self.id}/{file.whole}", cause, remedy)
 
     def files_of(self, quant: str) -> list[RemoteFile]:
         paths = self.quants()[quant]

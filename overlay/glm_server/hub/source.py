@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 from glm_server.checkpoint.local import read_local
 from glm_server.checkpoint.safetensors import SafetensorsModel
-from glm_server.checkpoint.shards import GgufSet
-from glm_server.hub.names import HubName, hub_name
-from glm_server.hub.store import find_record
+from glm_server.checkpoint.shards import GgufSet, is_gguf_name
+from glm_server.hub.names import HubName, holds, hub_name, label_of
+from glm_server.hub.store import find_record, records
 
 if TYPE_CHECKING:
     from glm_server.hub.repository import Repository
@@ -42,6 +42,8 @@ def locate(model: str) -> Local | Remote:
     name = hub_name(model)
     if name is None:
         return Local(Path(model).expanduser() if model.startswith("~/") else Path(model))
+    if name.path:
+        name = replace(name, quant=_quant_at(name, name.path))
     record = find_record(name)
     if record is None and name.quant is None:
         remote = _remote(name)
@@ -54,6 +56,15 @@ def locate(model: str) -> Local | Remote:
     if record.is_complete:
         return Local(record.model_path)
     return _remote(replace(name, revision=record.revision))
+
+
+def _quant_at(name: HubName, path: str) -> str:
+    is_file = is_gguf_name(path)
+    stored = [it.quant for it in records(name.repo) if holds(it.files, path)]
+    # A folder may hold more quants than were pulled, unless it is named after one.
+    if len(stored) == 1 and (is_file or label_of(path).lower() == stored[0].lower()):
+        return stored[0]
+    return _remote(name).repository.quant_at(path)
 
 
 def _remote(name: HubName) -> Remote:

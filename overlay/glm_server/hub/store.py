@@ -6,14 +6,17 @@ STORE/owner/repo/REVISION/PATH       a verified file; PATH.part while it downloa
 
 from __future__ import annotations
 
+import fcntl
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from urllib.parse import quote
 
 from glm_server.base.environment import cache_folder
-from glm_server.base.errors import Refusal
+from glm_server.base.errors import PassingRefusal, Refusal
 from glm_server.hub.names import SAFETENSORS, HubName
 
 _VERSION = 1
@@ -31,6 +34,10 @@ class Record:
         return _repo_folder(self.repo) / self.revision
 
     @property
+    def path(self) -> Path:
+        return _record_path(self.repo, self.quant)
+
+    @property
     def model_path(self) -> Path:
         return self.folder if self.quant == SAFETENSORS else self.folder / min(self.files)
 
@@ -39,7 +46,7 @@ class Record:
         return all((self.folder / path).is_file() for path in self.files)
 
     def save(self) -> None:
-        path = _record_path(self.repo, self.quant)
+        path = self.path
         staged = path.with_suffix(".part")
         with staged.open("w") as file:
             json.dump({"version": _VERSION, **asdict(self)}, file, indent=1)
@@ -49,7 +56,14 @@ class Record:
 
 
 def find_record(name: HubName) -> Record | None:
-    path = _record_path(name.repo, name.quant or SAFETENSORS)
+    return _read(_record_path(name.repo, name.quant or SAFETENSORS))
+
+
+def records(repo: str = "*/*") -> list[Record]:
+    return [it for it in map(_read, sorted(store_folder().glob(f"{repo}/*.json"))) if it]
+
+
+def _read(path: Path) -> Record | None:
     try:
         stored = json.loads(path.read_text())
         if (version := stored.pop("version")) != _VERSION:
@@ -64,8 +78,23 @@ def find_record(name: HubName) -> Record | None:
         raise Refusal(path, f"cannot be read: {error}", remedy) from None
 
 
+@contextmanager
+def locked(repo: str) -> Iterator[None]:
+    with (_repo_folder(repo) / ".lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            cause = "another pull of this repository is running"
+            raise PassingRefusal(repo, cause, "wait for it") from None
+        yield
+
+
+def store_folder() -> Path:
+    return Path(os.environ.get("GLM_SERVER_MODELS") or cache_folder() / "models").absolute()
+
+
 def _repo_folder(repo: str) -> Path:
-    return Path(os.environ.get("GLM_SERVER_MODELS") or cache_folder() / "models").absolute() / repo
+    return store_folder() / repo
 
 
 def _record_path(repo: str, quant: str) -> Path:

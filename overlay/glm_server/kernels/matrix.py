@@ -19,6 +19,7 @@ class PackedMatrix:
     rows: int
     columns: int
     data: Tensor
+    scales: Tensor | None = None  # NVFP4's fp32 factor for each matrix
 
     def __post_init__(self) -> None:
         if self.columns % self.quant.block_weights:
@@ -26,7 +27,7 @@ class PackedMatrix:
 
     @property
     def nbytes(self) -> int:
-        return self.data.nbytes
+        return self.data.nbytes + (0 if self.scales is None else self.scales.nbytes)
 
     def check_fill(self, first_matrix: int, first_row: int, blocks: Tensor) -> None:
         matrices, rows, row_bytes = blocks.shape

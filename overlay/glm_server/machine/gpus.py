@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import pynvml
@@ -45,7 +48,7 @@ def _installed_gpus() -> list[Gpu]:
     try:
         pynvml.nvmlInit()
         try:
-            return [_describe(index) for index in range(pynvml.nvmlDeviceGetCount())]
+            return list(itertools.starmap(_describe, enumerate(_permitted_handles())))
         finally:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError as error:
@@ -56,8 +59,14 @@ def _installed_gpus() -> list[Gpu]:
         ) from None
 
 
-def _describe(index: int) -> Gpu:
-    handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+def _permitted_handles() -> Iterator[object]:
+    """NVML also counts the cards that a container may not open, and CUDA does not."""
+    for index in range(pynvml.nvmlDeviceGetCount()):
+        with contextlib.suppress(pynvml.NVMLError_NoPermission):
+            yield pynvml.nvmlDeviceGetHandleByIndex(index)
+
+
+def _describe(index: int, handle: object) -> Gpu:
     memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
     major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
     uuid, name = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)

@@ -1,11 +1,15 @@
-"""Whether the installed service is what holds the GPUs or the port."""
+"""What already serves on this machine: the installed service, or a server started by hand."""
 
 from __future__ import annotations
 
+import contextlib
 import subprocess
 from pathlib import Path
 
+import psutil
+
 _UNIT = "glm-server.service"
+_SCRIPT = Path("/opt/glm-server/current")
 STOP_THE_SERVICE = f"{_UNIT} is running: use it, or run `systemctl stop glm-server` first"
 
 
@@ -17,3 +21,12 @@ def service_is_running_elsewhere() -> bool:
     except (OSError, subprocess.TimeoutExpired):
         return False
     return state.stdout.strip() in (b"active", b"activating", b"deactivating")
+
+
+def serving_commands() -> str:
+    """The model of each running engine, and the service's own script, even while it is stopped."""
+    running = (it.info["cmdline"] or () for it in psutil.process_iter(["cmdline"]))
+    commands = [line for line in map(" ".join, running) if " --model-path" in line]
+    with contextlib.suppress(OSError):
+        commands.append(_SCRIPT.read_text())
+    return "\n".join(commands)

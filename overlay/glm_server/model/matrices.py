@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 
+import numpy as np
 import torch
 
 from glm_server.kernels.ops import Ops, PackedMatrix
 from glm_server.model.staging import chunks_of, stream
-from glm_server.planning.placement import Placement
+from glm_server.planning.placement import Placement, Slice
 
 
 def read_matrices(
@@ -32,5 +34,13 @@ def read_matrices(
                 for chunk in chunks(part):
                     ops.fill(matrix, chunk.matrices.start, chunk.rows.start, next(blocks))
                     advance(math.prod(chunk.shape))
-                matrices.append(matrix)
+                matrices.append(replace(matrix, scales=_scales(part, device)))
             yield placement, tuple(matrices)
+
+
+def _scales(part: Slice, device: torch.device) -> torch.Tensor | None:
+    if (scale := part.scale) is None:
+        return None
+    stored = np.fromfile(scale.file, np.float32, scale.shape[0], offset=scale.offset)
+    each = np.broadcast_to(stored, part.matrices_in_tensor)
+    return torch.tensor(each[part.matrices], device=device)

@@ -11,6 +11,7 @@ from glm_server.checkpoint.config import ModelConfig
 from glm_server.checkpoint.header import TensorInfo
 from glm_server.checkpoint.model import GgufModel
 from glm_server.checkpoint.quant_types import QUANT_TYPES, QuantType, round_up
+from glm_server.checkpoint.scales import scale_of
 from glm_server.checkpoint.tensor_table import has_split_expansion
 
 _VOCABULARY_PADDING = 64  # sglang's
@@ -31,6 +32,7 @@ class Slice:
     columns: range
     matrices: range = range(1)
     matrices_in_tensor: int = 1
+    scale: TensorInfo | None = None  # one factor for the tensor, or one for each of its matrices
 
     @property
     def stack(self) -> int:
@@ -109,7 +111,8 @@ class _Cutter:
         tensor = self.model.tensors[self.block + name]
         stack = tensor.shape[0] if "_exps" in name else 1
         rows = math.prod(tensor.shape[:-1]) // stack
-        return Slice(tensor, range(rows), range(tensor.shape[-1]), range(stack), stack)
+        scale = scale_of(tensor.name, self.model.tensors)
+        return Slice(tensor, range(rows), range(tensor.shape[-1]), range(stack), stack, scale)
 
     def rows(self, name: str, part: int = 0, parts: int = 1) -> Slice:
         whole = self.whole(name)
@@ -123,7 +126,7 @@ class _Cutter:
     def heads(self, name: str) -> Slice:
         whole, heads = self.whole(name), self.model.config.num_attention_heads
         rows = range(len(whole.rows) // heads)
-        return Slice(whole.tensor, rows, whole.columns, self.share(heads), heads)
+        return replace(whole, rows=rows, matrices=self.share(heads), matrices_in_tensor=heads)
 
     def vocabulary(self, name: str) -> Slice:
         whole = self.whole(name)

@@ -10,6 +10,13 @@ from glm_server.planning.sizes import format_bytes
 
 _MOST_CARDS = 64
 _LEAST_WORTH_SERVING = 1024
+# What a user may have given, by its field of `Workload`. The split and the context have their own.
+_OPTIONS = {
+    "mtp": "--mtp",
+    "prefill_chunk": "--chunked-prefill-size",
+    "requests": "--max-running-requests",
+    "float32": "--dtype",
+}
 
 
 def shortfall_of(plan: Plan) -> str:
@@ -24,6 +31,10 @@ def remedies_for(plan: Plan) -> list[str]:
         return make_plan(plan.model, plan.cards + (max(plan.cards),) * more_cards, changed)
 
     remedies = []
+    for field, flag in _OPTIONS.items():
+        without = replace(load, **{field: getattr(Workload, field)})
+        if without != load and with_changes(without).fits:
+            remedies.append(f"leaving out {flag}")
     if not load.fp8_cache and with_changes(replace(load, fp8_cache=True)).fits:
         remedies.append("an fp8 cache: --kv-cache-dtype fp8_e4m3")
     if plan.longest_context >= _LEAST_WORTH_SERVING:

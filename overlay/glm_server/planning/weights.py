@@ -52,7 +52,8 @@ def _slice_bytes(part: Slice, storage: Storage, item_bytes: int, repacked: bool)
     quant, rows, columns = part.tensor.type, len(part.rows), len(part.columns)
     if storage is Storage.TRANSPOSED:
         quant, rows, columns = float_type(item_bytes), columns, rows
-    return (
+    scales = 4 * part.stack if part.scale and storage is Storage.PACKED else 0
+    return scales + (
         packed_size(quant, part.stack, rows, columns) if repacked else quant.row_bytes(part.weights)
     )
 

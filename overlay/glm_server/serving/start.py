@@ -14,17 +14,21 @@ from glm_server.api.keys import KEY_VARIABLE, MAKE_ONE, find_key
 from glm_server.base.errors import Refusal
 from glm_server.base.status import say
 from glm_server.checkpoint.local import read_local, servable
+from glm_server.checkpoint.model import GgufModel, open_model
 from glm_server.demo.lines import DEMO_MODEL, GREETING
 from glm_server.hub.source import Remote, locate
 from glm_server.machine.toolchain import link_toolkit
 from glm_server.patching.apply import set_patched
 from glm_server.patching.pins import check_pins
+from glm_server.planning.budget import Workload
+from glm_server.planning.plan import Plan, make_plan
 from glm_server.serving.address import Address
 from glm_server.serving.admission import Machine
 from glm_server.serving.client import Client
 from glm_server.serving.cluster import Cluster, Link, setup_of
 from glm_server.serving.launch import Launch
 from glm_server.serving.ram_cache import check_room
+from glm_server.serving.rehearsal import ONLY_PARSE, RESOLVE, rehearse
 from glm_server.serving.settings import Settings
 from glm_server.serving.supervisor import Supervisor
 
@@ -48,8 +52,28 @@ class Start:
         check_pins()
 
     def admitted(self) -> Launch:
+        return self._launch(
+            self._machine.admit(self._model, self._load, force=self._settings.force)
+        )
+
+    def rehearse(self) -> None:
+        """On idle cards, since a typo must be found while the old server still holds them."""
+        plan, depth = self._machine.plan(self._model, self._load, only_free=False), RESOLVE
+        if not (plan.fits or self._settings.force):
+            return  # admission says why
+        if isinstance(self._source, Remote):  # sglang reads a model, so the demo stands in
+            depth = RESOLVE if isinstance(self._model, GgufModel) else ONLY_PARSE
+            small = Workload(tp=min(plan.tp, 2), mtp=plan.load.mtp, on_cpu=plan.load.on_cpu)
+            demo = make_plan(open_model(DEMO_MODEL), plan.cards[:2], replace(small, pp=1))
+            settings = Settings(kernels=self._settings.kernels)
+            launch = replace(self._launch(demo), cluster=Cluster(), settings=settings)
+        else:
+            launch = self._launch(plan)
+        set_patched(True)
+        rehearse(launch, self._access, depth)
+
+    def _launch(self, plan: Plan) -> Launch:
         settings, gpus = self._settings, self._machine.gpus
-        plan = self._machine.admit(self._model, self._load, force=settings.force)
         return Launch(plan, self._address, settings, self._sglang_flags, self._cluster, gpus)
 
     def run(self, pull: Callable[[Remote], Path]) -> int:
@@ -58,6 +82,8 @@ class Start:
         self._address.check_free()
         if isinstance(self._source, Remote):
             self.admitted()  # before hours of download
+            if self._sglang_flags:
+                self.rehearse()
             self._model = servable(read_local(pull(self._source)), settings.index_sharing)
         choices = {"kernels": settings.kernels, "flags": self._sglang_flags}
         setup = setup_of(self._model, self._load, **choices, ram_cache=self._tier_bytes)

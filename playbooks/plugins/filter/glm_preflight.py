@@ -9,6 +9,19 @@ from typing import Any
 
 _SYSTEMS = ("Debian 12", "Debian 13", "Ubuntu 24")
 _OLDEST_DRIVER = "580.65.06"  # for CUDA 13.0
+_ON_THE_HUB = re.compile(
+    r"[\w.-]+/[\w.-]+([:@].+)?$|(https?://)?(www\.)?(huggingface|hf)\.co/|hf://"
+)
+# dkms makes its key only in its first build, and before 3.1 it has no command for that.
+_MAKE_DKMS_KEY = (
+    "apt install dkms mokutil openssl && cd /var/lib/dkms && { test -e mok.pub || "
+    "openssl req -new -x509 -nodes -days 36500 -subj /CN=dkms -newkey rsa:2048 -keyout mok.key "
+    "-addext extendedKeyUsage=codeSigning -outform DER -out mok.pub; } && mokutil --import mok.pub"
+)
+_MAKE_UBUNTU_KEY = (
+    "apt install dkms shim-signed && update-secureboot-policy --new-key && "
+    "mokutil --import /var/lib/shim-signed/mok/MOK.der"
+)
 _LEAST_MEMORY_MIB = 7500  # what the kernel leaves of 8 GiB
 
 
@@ -77,6 +90,7 @@ class Host:
     driver_is_open: bool
     driver_is_ours: bool
     lacks_signing_key: bool
+    real_paths: dict[str, str]  # of the model and its folders
 
     @classmethod
     def of(cls, facts: Mapping[str, Any]) -> Host:
@@ -93,12 +107,13 @@ class Host:
             driver_is_open=own["is_open"],
             driver_is_ours=own["is_ours"],
             lacks_signing_key=own["lacks_signing_key"],
+            real_paths=dict(own["real_paths"]),
         )
 
 
 def find_faults(variables: Mapping[str, Any], facts: Mapping[str, Any]) -> list[str]:
     settings, host = Settings.of(variables), Host.of(facts)
-    faults = [*_system(settings, host), *_model(settings), *_service(settings)]
+    faults = [*_system(settings, host), *_model(settings, host), *_service(settings)]
     if settings.has_guest and not settings.guest_adopt:
         faults += _new_guest(settings, host)
     if settings.device == "cuda":
@@ -129,7 +144,7 @@ def _system(settings: Settings, host: Host) -> Iterator[str]:
         )
 
 
-def _model(settings: Settings) -> Iterator[str]:
+def _model(settings: Settings, host: Host) -> Iterator[str]:
     model, folder = settings.model, settings.models_dir
     if not re.match(r"(/[^/,\n]+)+$", folder):
         yield (
@@ -141,8 +156,15 @@ def _model(settings: Settings) -> Iterator[str]:
                 f"The guest sees only {folder}. "
                 "Move the model there, or change glm_server_models_dir."
             )
-    elif model and not re.match(r"[\w.-]+/[\w.-]+([:@].+)?$", model):
-        yield "glm_server_model is neither owner/repo:QUANT nor an absolute path."
+        elif settings.has_guest and (real := host.real_paths.get(model)):
+            shared = (f"{place}/" for path, place in host.real_paths.items() if path != model)
+            if not f"{real}/".startswith(tuple(shared)):
+                yield (
+                    f"{model} leads to {real}, and the guest sees only {folder}. "
+                    "Move the model there, or change glm_server_models_dir."
+                )
+    elif model and not _ON_THE_HUB.match(model):
+        yield "glm_server_model is neither owner/repo:QUANT, a link to that, nor an absolute path."
 
 
 def _service(settings: Settings) -> Iterator[str]:
@@ -191,10 +213,10 @@ def _driver(settings: Settings, host: Host) -> Iterator[str]:
                 "Remove it, and the playbook installs its own."
             )
     elif host.lacks_signing_key:
+        command = _MAKE_UBUNTU_KEY if host.system.startswith("Ubuntu") else _MAKE_DKMS_KEY
         yield (
             "Secure Boot is on, and no key for dkms is enrolled, so the driver could not load. "
-            "Turn it off, or install dkms and mokutil, "
-            "run `mokutil --import /var/lib/dkms/mok.pub`, and confirm at the next boot."
+            f"Turn it off, or run this as root, and confirm at the next boot: `{command}`"
         )
     wanted = settings.driver_version
     if not re.match(r"\d+\.\d+(\.\d+)?$", wanted) or _is_too_old(wanted):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import io
+import runpy
 import tarfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,8 +14,16 @@ from ansible import constants
 from ansible.plugins.lookup import LookupBase
 
 _ROOT = Path(__file__).resolve().parents[3]
+_PACKAGE = _ROOT / "overlay/glm_server"
 _ENVIRONMENT = ("requirements.lock", "patches/*.patch")
-_RELEASE = (*_ENVIRONMENT, "pyproject.toml", "README.md", "LICENSE", "overlay/**/*")
+_RELEASE = (
+    *_ENVIRONMENT,
+    "pyproject.toml",
+    "hatch_build.py",
+    "README.md",
+    "LICENSE",
+    "overlay/**/*",
+)
 
 
 def _files(patterns: Iterable[str]) -> dict[str, bytes]:
@@ -33,6 +42,8 @@ class LookupModule(LookupBase):
         files = _files(_RELEASE)
         # The build needs the README, but a change to it is not worth a reload.
         release = _digest(files | {"README.md": b""})
+        if commit := runpy.run_path(str(_PACKAGE / "base/installation.py"))["commit"]():
+            files["overlay/glm_server/COMMIT"] = commit.encode()  # not worth one either
         archive = (
             Path(constants.DEFAULT_LOCAL_TMP) / f"{release}-{variables['inventory_hostname']}.tar"
         )

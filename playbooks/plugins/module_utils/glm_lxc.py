@@ -21,9 +21,9 @@ lxc.apparmor.allow_nesting = 1
 
 
 class LxcGuest:
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: Any, mounts: list[Any]) -> None:
         self._module, self._name = module, module.params["name"]
-        self._settings = module.params["settings"]
+        self._settings, self._mounts = module.params["settings"], mounts
         self._folder = Path("/var/lib/lxc") / self._name
         self._config, self._root = self._folder / "config", self._folder / "rootfs"
         self.attach = ["lxc-attach", "--clear-env", "--name", self._name, "--"]
@@ -91,12 +91,16 @@ class LxcGuest:
     def _files(self) -> dict[Path, str]:
         settings, ours = self._settings, self._folder / "glm-server.conf"
         # Bound and not optional: each start takes the nodes' current majors, or fails.
-        binds = [(node, "create=file") for node in settings["devices"]]
-        binds += [(path, f"{mode},create=dir") for path, mode in settings["mounts"].items()]
+        binds = [(node, node, "bind,create=file") for node in settings["devices"]]
+        # A user namespace may not part a folder from what is mounted below it.
+        binds += [
+            (it.source, it.target, f"{'rbind' if it.has_children else 'bind'},{it.mode},create=dir")
+            for it in self._mounts
+        ]
         lines = ["lxc.start.auto = 1", f"lxc.prlimit.memlock = {settings['memlock']}"]
-        for path, options in binds:
-            escaped = path.replace("\\", "\\134").replace(" ", "\\040")
-            lines.append(f"lxc.mount.entry = {escaped} {escaped[1:]} none bind,{options} 0 0")
+        for *paths, options in binds:
+            source, target = (it.replace("\\", "\\134").replace(" ", "\\040") for it in paths)
+            lines.append(f"lxc.mount.entry = {source} {target[1:]} none {options} 0 0")
         include, config = f"lxc.include = {ours}\n", self._config.read_text()
         files = {self._config: config if include in config else f"{config.rstrip()}\n{include}"}
         if self.is_ours():

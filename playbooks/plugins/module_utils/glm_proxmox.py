@@ -18,10 +18,22 @@ def _properties(value: str) -> dict[str, str]:
     return {"" if key in ("path", "volume") else key: text for key, text in found.items()}
 
 
+def newest_template(listing: str, wanted: str, architecture: str) -> str | None:
+    """Of what `pveam` lists. A name ends in its architecture, and a third column may say it too."""
+    names = [
+        word
+        for line in listing.splitlines()
+        if set(re.findall(r"[_ ](amd64|arm64|armhf|i386|riscv64)\b", line)) <= {architecture}
+        for word in line.split()
+        if wanted in word and ".tar" in word
+    ]
+    return max(names, key=lambda name: [*map(int, re.findall(r"\d+", name))], default=None)
+
+
 class ProxmoxGuest:
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: Any, mounts: list[Any]) -> None:
         self._module, self._id = module, module.params["name"]
-        self._settings = module.params["settings"]
+        self._settings, self._mounts = module.params["settings"], mounts
         self._file = Path(f"/etc/pve/lxc/{self._id}.conf")
         self.attach = ["pct", "exec", self._id, "--"]
 
@@ -66,16 +78,17 @@ class ProxmoxGuest:
         if ":vztmpl/" in wanted or wanted.startswith("/"):
             return str(wanted)
 
+        architecture = self._run("dpkg", "--print-architecture").strip()
+
         def newest(*listing: str) -> str | None:
-            return max(
-                (w for w in self._run("pveam", *listing).split() if wanted in w), default=None
-            )
+            return newest_template(self._run("pveam", *listing), wanted, architecture)
 
         if not newest("list", "local"):
             self._run("pveam", "update")
             if not (offered := newest("available", "--section", "system")):
                 self._module.fail_json(
-                    msg=f"`pveam available` offers no {wanted}; set glm_server_guest_image."
+                    msg=f"`pveam available` offers no {wanted} for {architecture}; "
+                    "set glm_server_guest_image."
                 )
             self._run("pveam", "download", "local", offered)
         return str(newest("list", "local"))
@@ -86,26 +99,36 @@ class ProxmoxGuest:
         # nesting lets systemd sandbox the service.
         wanted = {"onboot": "1", "features": "nesting=1", _MEMLOCK: settings["memlock"]}
         devices = [f"{node},mode=0666" for node in settings["devices"]]
-        mounts = [
-            f"{path},mp={path},ro={int(mode == 'ro')}" for path, mode in settings["mounts"].items()
-        ]
+        mounts = [f"{it.source},mp={it.target},ro={int(it.mode == 'ro')}" for it in self._mounts]
+        for path in (it.source for it in self._mounts if "," in it.source):
+            self._module.fail_json(
+                msg=f"Proxmox cannot mount {path}. Rename it, without the comma."
+            )
+        ours = ("/dev/nvidia", *(f"{folder}/" for folder in settings["mounts"]))
         changes: dict[str, str | None] = {}
-        for prefix, values in (("dev", devices), ("mp", mounts)):
+        for prefix, place, values in (("dev", "", devices), ("mp", "mp", mounts)):
             used = {
-                _properties(v).get(""): k
+                _properties(v).get(place, ""): k
                 for k, v in current.items()
                 if re.fullmatch(rf"{prefix}\d+", k)
             }
-            free = (key for n in itertools.count() if (key := f"{prefix}{n}") not in current)
-            wanted |= {
-                used.pop(_properties(value)[""], "") or next(free): value for value in values
-            }
+            # Proxmox mounts in the order of their keys, so each gets one past its parent's.
+            keys: dict[str, int] = {}
+            for value in values:
+                path = _properties(value)[place]
+                first = 1 + max(
+                    (n for it, n in keys.items() if path.startswith(f"{it}/")), default=-1
+                )
+                taken = {*current, *wanted}
+                key = used.pop(path, "")
+                if not key or int(key.removeprefix(prefix)) < first:
+                    changes |= {key: None} if key else {}
+                    key = next(
+                        k for n in itertools.count(first) if (k := f"{prefix}{n}") not in taken
+                    )
+                wanted[key], keys[path] = value, int(key.removeprefix(prefix))
             if self.is_ours():
-                changes |= {
-                    key: None
-                    for path, key in used.items()
-                    if (path or "").startswith("/dev/nvidia")
-                }
+                changes |= {key: None for path, key in used.items() if path.startswith(ours)}
         if self.is_ours():
             gateway = f",gw={settings['gateway']}" if settings["gateway"] else ""
             wanted |= {

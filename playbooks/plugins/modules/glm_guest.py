@@ -8,6 +8,7 @@ from typing import Any
 
 from ansible.module_utils.basic import AnsibleModule
 from ansible.module_utils.glm_lxc import LxcGuest
+from ansible.module_utils.glm_mounts import mounted_paths, mounts_for
 from ansible.module_utils.glm_proxmox import ProxmoxGuest
 
 DOCUMENTATION = """
@@ -75,7 +76,8 @@ def _remove(module: Any, guest: Any) -> dict[str, Any]:
 def main() -> None:
     module = AnsibleModule(_ARGUMENTS, supports_check_mode=True)
     options = module.params
-    guest = (ProxmoxGuest if options["platform"] == "proxmox" else LxcGuest)(module)
+    mounts = mounts_for(options["settings"].get("mounts", {}), mounted_paths())
+    guest = (ProxmoxGuest if options["platform"] == "proxmox" else LxcGuest)(module, mounts)
     if guest.exists() and not guest.is_ours() and not options["adopt"]:
         module.fail_json(
             msg=f"The container {options['name']} was not created by this playbook, so it is left "

@@ -17,7 +17,17 @@ options:
     description: A path, existing or not, whose disk's free space is wanted.
     type: path
     default: /
+  links:
+    description: Paths whose real places are wanted.
+    type: list
+    elements: str
+    default: []
 """
+_ARGUMENTS = {
+    "disk_path": {"type": "path", "default": "/"},
+    "links": {"type": "list", "elements": "str", "default": []},
+}
+_PROXMOX_KEYRING = "/usr/share/keyrings/proxmox-archive-keyring.gpg"  # from version 9
 
 
 def _text(path: str | Path) -> str:
@@ -57,9 +67,7 @@ def _lacks_signing_key(module: Any) -> bool:
 
 
 def main() -> None:
-    module = AnsibleModule(
-        {"disk_path": {"type": "path", "default": "/"}}, supports_check_mode=True
-    )
+    module = AnsibleModule(_ARGUMENTS, supports_check_mode=True)
     loaded = _text("/proc/driver/nvidia/version")
     loaded_version = re.search(r"\s(\d+(?:\.\d+)+)\s", loaded)
     running = _output(module, "uname", "-r")
@@ -84,6 +92,8 @@ def main() -> None:
         "gpu_nodes": sorted(map(str, Path("/dev").glob("nvidia[0-9]*"))),
         "lacks_signing_key": _lacks_signing_key(module),
         "is_proxmox": bool(module.get_bin_path("pct")),
+        "proxmox_keyring": _PROXMOX_KEYRING if Path(_PROXMOX_KEYRING).exists() else "",
+        "real_paths": {path: str(Path(path).resolve()) for path in module.params["links"]},
         "bridges": [path.parent.name for path in Path("/sys/class/net").glob("*/bridge")],
         "free_gib": shutil.disk_usage(existing).free >> 30,
     }

@@ -3,7 +3,8 @@
 
 As documented for the real one: a device defaults to mode 0660, is looked up at each start, and
 aborts the start if missing; memory defaults to 512; raw lxc keys cannot be set, and count only
-above the first snapshot; a change to a running container waits for a restart.
+above the first snapshot; a change to a running container waits for a restart; a mount's source
+may hold no symlink, and is bound without what is mounted below it; `exec` has a short PATH.
 """
 
 import os
@@ -14,7 +15,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-TEMPLATE, CACHE = "debian-12-standard_12.7-1_amd64.tar", Path("/var/lib/vz/template/cache")
+CACHE = Path("/var/lib/vz/template/cache")
+MACHINE = {"x86_64": "amd64", "aarch64": "arm64"}[os.uname().machine]
+# Only this one starts.
+TEMPLATE = f"debian-12-standard_12.10-1_{MACHINE}.tar"
+OTHERS = f"debian-12-standard_12.9-1_{MACHINE}.tar", "debian-12-standard_12.11-1_riscv64.tar"
 SETTABLE = r"onboot|features|hostname|memory|nameserver|tags|unprivileged|(net|dev|mp)\d+"
 
 
@@ -97,7 +102,8 @@ class Container:
             elif key.startswith("dev"):
                 lines.append(self._device(Path(setting[""]), int(setting.get("mode", "0660"), 8)))
             elif key.startswith("mp"):
-                source, target = (setting[end].replace(" ", "\\040") for end in ("", "mp"))
+                bound = self._bound(key, Path(setting[""]))
+                source, target = (it.replace(" ", "\\040") for it in (bound, setting["mp"]))
                 mode = "ro" if setting.get("ro") == "1" else "rw"
                 lines.append(f"lxc.mount.entry = {source} {target[1:]} none bind,{mode},create=dir")
             elif key == "net0":
@@ -105,6 +111,14 @@ class Container:
         (self.folder / "config").write_text("\n".join(lines) + "\n")
         run("systemctl", "start", f"lxc@{self.id}.service")
         run("lxc-wait", "-n", self.id, "-s", "RUNNING", "-t", 30)
+
+    def _bound(self, key, source):
+        if source.resolve() != source:
+            sys.exit(f"symlink encountered at: {source}")
+        (staged := Path(f"/run/pve-staged/{self.id}-{key}")).mkdir(parents=True, exist_ok=True)
+        subprocess.run(["umount", staged], capture_output=True)
+        run("mount", "--bind", "--make-private", source, staged)
+        return str(staged)
 
     def _device(self, path, mode):
         if not path.exists():
@@ -138,6 +152,7 @@ class Container:
         print("status:", "running" if b"RUNNING" in state else "stopped")
 
     def exec(self, _dashes, *command):
+        os.environ["PATH"] = "/sbin:/bin:/usr/sbin:/usr/bin"
         os.execvp("lxc-attach", ["lxc-attach", "-n", self.id, "--keep-env", "--", *command])
 
     def destroy(self, *_):
@@ -145,12 +160,13 @@ class Container:
         self.file.unlink()
 
 
-def pveam(verb, *_):
+def pveam(verb, *words):
     if verb == "available":
-        print(f"system          {TEMPLATE}")
+        for name in sorted((TEMPLATE, *OTHERS)):
+            print(f"{'system':15} {name:60} {name.split('_')[-1].removesuffix('.tar')}")
     elif verb == "download":
         CACHE.mkdir(parents=True, exist_ok=True)
-        (CACHE / TEMPLATE).symlink_to("/rig/guest.tar")
+        (CACHE / words[1]).symlink_to("/rig/guest.tar" if words[1] == TEMPLATE else "/dev/null")
     elif verb == "list":
         print("NAME SIZE", *(f"local:vztmpl/{path.name} 1MB" for path in CACHE.glob("*")), sep="\n")
 

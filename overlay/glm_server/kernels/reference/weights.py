@@ -56,7 +56,7 @@ def fill(matrix: PackedMatrix, first_matrix: int, first_row: int, blocks: Tensor
 
 
 def dequantize(matrix: PackedMatrix, dtype: torch.dtype) -> Tensor:
-    return _decode(matrix.quant, matrix.data).to(dtype, copy=True)
+    return _scaled(_decode(matrix.quant, matrix.data), matrix, slice(None)).to(dtype, copy=True)
 
 
 def prefetch(weights: Tensor) -> None:
@@ -65,7 +65,8 @@ def prefetch(weights: Tensor) -> None:
 
 def embed(ids: Tensor, matrix: PackedMatrix, dtype: torch.dtype) -> Tensor:
     known = (ids >= 0) & (ids < matrix.rows)
-    return _decode(matrix.quant, matrix.data[0, ids * known]).where(known[:, None], 0).to(dtype)
+    rows = _scaled(_decode(matrix.quant, matrix.data[0, ids * known]), matrix, 0)
+    return rows.where(known[:, None], 0).to(dtype)
 
 
 def linear(x: Tensor, parts: Sequence[PackedMatrix]) -> Tensor:
@@ -107,7 +108,11 @@ def _expert(
 
 def _product(x: Tensor, matrix: PackedMatrix, index: int) -> Tensor:
     beat()
-    return x.float() @ _recent.get(matrix, index).T
+    return _scaled(x.float() @ _recent.get(matrix, index).T, matrix, index)
+
+
+def _scaled(values: Tensor, matrix: PackedMatrix, index: int | slice) -> Tensor:
+    return values if matrix.scales is None else values * matrix.scales[index, None, None]
 
 
 def _decode(quant: QuantType, blocks: Tensor) -> Tensor:

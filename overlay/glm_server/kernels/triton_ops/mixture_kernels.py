@@ -12,7 +12,7 @@ from glm_server.kernels.triton_ops.row_blocks import (
     strip_at,
 )
 from glm_server.kernels.triton_ops.shared_grid import grid_for
-from glm_server.kernels.triton_ops.skeleton import input_ids, multiply, thread_ids
+from glm_server.kernels.triton_ops.skeleton import input_ids, multiply, scaled, thread_ids
 
 
 @inline
@@ -165,8 +165,9 @@ def down_and_sum_kernel(
     expert = tl.maximum(tl.load(expert_ids + warp, warp < CHOICES, 0), 0)
     strip = strip_at(data, expert, block * TILE.repeats + repeat, FORMAT, ROWS, COLUMNS)
     choice = tl.arange(0, TILE.warps)[:, None, None]
-    chosen = tl.load(expert_ids + choice, choice < CHOICES, -1) >= 0
-    weight = tl.where(chosen, tl.load(route_weights + choice, choice < CHOICES) * scale, 0.0)
+    chosen = tl.load(expert_ids + choice, choice < CHOICES, -1)
+    weight = tl.where(chosen >= 0, tl.load(route_weights + choice, choice < CHOICES) * scale, 0.0)
+    weight = scaled(weight, book, tl.maximum(chosen, 0), FORMAT)
     x_choice, place, _ = input_ids(TILE, True)
     x += (token * CHOICES + x_choice) * COLUMNS
     present = (tl.load(expert_ids + x_choice, x_choice < CHOICES, -1) >= 0) & (place == 0)
@@ -176,9 +177,10 @@ def down_and_sum_kernel(
         strip = strip_at(shared, zero, block * TILE.repeats + repeat, SHARED, ROWS, SHARED_COLUMNS)
         shared_x += token * SHARED_COLUMNS + 0 * place
         # fmt: off
-        result += multiply(shared_x, place == 0, strip, shared_book, SHARED, strip, None, None,
-                           SHARED_COLUMNS, SHARED_TILE)
+        common = multiply(shared_x, place == 0, strip, shared_book, SHARED, strip, None, None,
+                          SHARED_COLUMNS, SHARED_TILE)
         # fmt: on
+        result += scaled(common, shared_book, zero, SHARED)
     result = tl.sum(tl.sum(result, 2), 0)
     rows = block * height + tl.arange(0, height)
     tl.store(out + token * ROWS + rows, narrow(result, out.dtype.element_ty), rows < ROWS)

@@ -37,4 +37,7 @@ def format_or_none(part: PackedMatrix | None) -> Format | None:
 def pointers(
     part: PackedMatrix | None, wide_grid: bool = False
 ) -> tuple[Tensor | None, Tensor | None]:
+    """The weights, and their book: a codebook, or for NVFP4 each matrix's scale."""
+    if part and part.scales is not None:
+        return part.data, part.scales
     return (part.data, codebook(part.quant, part.data.device, wide_grid)) if part else (None, None)

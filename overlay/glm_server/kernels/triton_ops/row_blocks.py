@@ -4,7 +4,7 @@ import triton.language as tl
 
 from glm_server.kernels.triton_ops.overlap import request_words
 from glm_server.kernels.triton_ops.primitives import inline, narrow
-from glm_server.kernels.triton_ops.skeleton import add_warps, multiply, thread_ids
+from glm_server.kernels.triton_ops.skeleton import add_warps, multiply, scaled, thread_ids
 
 
 @inline
@@ -85,7 +85,10 @@ def block_product(
     if UP is not None:
         result = result.reshape(result.shape[0], 2, 16 * TILE.repeats, TILE.tokens)
         gates, ups = tl.split(result.permute(0, 2, 3, 1))
-        result = gates * tl.sigmoid(gates) * ups
+        gates = scaled(gates, book, matrix, FORMAT)
+        result = gates * tl.sigmoid(gates) * scaled(ups, up_book, matrix, UP)
+    else:
+        result = scaled(result, book, matrix, FORMAT)
     return result.reshape(TILE.rows, TILE.tokens)
 
 

@@ -75,6 +75,17 @@ def decode(
 
 
 @inline
+def scaled(
+    values: tl.tensor, book: tl.tensor, matrix: tl.tensor, FORMAT: tl.constexpr
+) -> tl.tensor:
+    """A type whose codebook is in registers may use `book` for a scale of each matrix."""
+    if FORMAT.listed is not None and book is not None:
+        return values * tl.load(book + matrix)
+    else:
+        return values
+
+
+@inline
 def thread_ids(TILE: tl.constexpr) -> tl.tuple:
     thread = tl.arange(0, TILE.repeats * TILE.warps * 32)
     return thread // (32 * TILE.warps), thread // 32 % TILE.warps, thread % 32

@@ -8,11 +8,12 @@ import triton.language as tl
 from torch import Tensor
 
 from glm_server.kernels.matrix import PackedMatrix
-from glm_server.kernels.triton_ops.formats import STEP, codebook, format_of
+from glm_server.kernels.triton_ops.formats import STEP, format_of
 from glm_server.kernels.triton_ops.launch import launch, target_of
+from glm_server.kernels.triton_ops.operands import pointers
 from glm_server.kernels.triton_ops.overlap import await_inputs
 from glm_server.kernels.triton_ops.primitives import narrow
-from glm_server.kernels.triton_ops.skeleton import decode
+from glm_server.kernels.triton_ops.skeleton import decode, scaled
 from glm_server.planning.kernel_memory import PACKED_ROWS
 
 
@@ -31,7 +32,7 @@ def dequantize_into(out: Tensor, matrix: PackedMatrix, first_row: int) -> None:
         dequantize_kernel,
         grid,
         matrix.data[:, first_row // PACKED_ROWS :],
-        codebook(matrix.quant, out.device, False),
+        pointers(matrix)[1],
         out,
         matrix.data.stride(0),
         rows,
@@ -48,8 +49,7 @@ def embed(ids: Tensor, matrix: PackedMatrix, dtype: torch.dtype) -> Tensor:
     launch(
         embed_kernel,
         (triton.cdiv(len(ids) * triton.cdiv(matrix.columns, 32), threads),),
-        matrix.data,
-        codebook(matrix.quant, out.device, False),
+        *pointers(matrix),
         out,
         ids.contiguous(),
         len(ids),
@@ -79,6 +79,7 @@ def dequantize_kernel(
     index = tl.minimum(first + thread // 32, (rows - 1) // 16)
     strip = data + matrix * matrix_words + index * ((columns + 255) // 256 * FORMAT.tile_words)
     weights = decode(strip, book, thread % 32, step + 0 * thread, FORMAT, tl.float32)
+    weights = scaled(weights, book, matrix, FORMAT)
     weights = narrow(weights, out.dtype.element_ty).reshape(STRIPS, 8, 4, 2, 32)
     weights = weights.permute(0, 3, 1, 2, 4).reshape(16 * STRIPS, 128)
     row = first * 16 + tl.arange(0, 16 * STRIPS)[:, None]
@@ -119,6 +120,6 @@ def embed_kernel(
     inside = (token[:, None] < tokens) & (column < columns)
     tl.store(
         out + token[:, None].to(tl.int64) * columns + column,
-        narrow(weights, out.dtype.element_ty),
+        narrow(scaled(weights, book, 0, FORMAT), out.dtype.element_ty),
         inside,
     )

@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from pathlib import Path
 
+from glm_server.base.installation import version
 from glm_server.demo import lines as demo
 from glm_server.machine.doctor.driver import kernel_version
 from glm_server.machine.doctor.finding import Finding
@@ -26,7 +27,7 @@ from glm_server.serving.settings import Settings
 
 _REPORT = "run `glm-server doctor`; if that passes, report a bug with the report file"
 _SMALL_POOL = 4096
-_PACKAGES = ("glm-server", "sglang", "torch", "triton", "flashinfer-python", "transformers")
+_PACKAGES = ("sglang", "torch", "triton", "flashinfer-python", "transformers")
 
 
 def describe(machine: Machine) -> list[str]:
@@ -35,7 +36,9 @@ def describe(machine: Machine) -> list[str]:
         for g in machine.gpus
     ]
     return [
-        ", ".join(f"{name} {metadata.version(name)}" for name in _PACKAGES),
+        ", ".join(
+            [f"glm-server {version()}", *(f"{it} {metadata.version(it)}" for it in _PACKAGES)]
+        ),
         f"Python {platform.python_version()}, {platform.platform()}",
         f"Driver {kernel_version(Path('/')) or 'none'}",
         *(cards or ["No GPU: the kernels run under Triton's interpreter, and the demo on the CPU"]),

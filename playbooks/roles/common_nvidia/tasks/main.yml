@@ -22,14 +22,13 @@
   block:
     - name: Fetch the key and address of NVIDIA's repository
       ansible.builtin.get_url:
-        url: "{{ glm_server_driver_repository }}/{{ __common_nvidia_system }}/{{ __common_nvidia_machine }}/cuda-keyring_1.1-1_all.deb"
+        url: "{{ glm_server_driver_repository }}/{{ __common_nvidia_system }}/{{ __glm_server_machine }}/cuda-keyring_1.1-1_all.deb"
         dest: /var/cache/cuda-keyring.deb
         mode: "0644"
       vars:
         __common_nvidia_system: >-
           {{ 'debian' ~ ansible_facts.distribution_major_version if ansible_facts.distribution == 'Debian'
              else 'ubuntu' ~ ansible_facts.distribution_version | replace('.', '') }}
-        __common_nvidia_machine: "{{ 'sbsa' if ansible_facts.architecture == 'aarch64' else 'x86_64' }}"
 
     - name: Add that repository
       ansible.builtin.script: "{{ __common_nvidia_install | quote }} /var/cache/cuda-keyring.deb"
@@ -44,6 +43,13 @@
 
     - name: Install the packages
       ansible.builtin.script: "{{ __common_nvidia_install | quote }} {{ common_nvidia_packages | map('quote') | join(' ') }}"
+  rescue:
+    - name: Say what could not be installed
+      ansible.builtin.fail:
+        msg: |
+          Version {{ common_nvidia_version }} of {{ common_nvidia_packages | join(', ') }} could not be installed.
+          Use a driver that {{ glm_server_driver_repository }} offers for {{ ansible_facts.distribution }} {{ ansible_facts.distribution_version }}.
+          {{ ansible_failed_result.stdout | default('') or ansible_failed_result.msg }}
 
 - name: Hold them, so that no upgrade parts the host's version from the guest's
   ansible.builtin.command:

@@ -5,10 +5,7 @@ glm_server_model: ''
 glm_server_models_dir: /srv/glm-models
 glm_server_hf_token: ''
 glm_server_arguments: []
-glm_server_env:
-  NCCL_P2P_LEVEL: SYS
-  NCCL_IB_DISABLE: '1'
-  NCCL_MIN_NCHANNELS: '8'
+glm_server_env: {}
 glm_server_install_env: {}
 glm_server_host: 0.0.0.0
 glm_server_port: 30000
@@ -17,6 +14,8 @@ glm_server_api_key: ''
 glm_server_alert_command: []
 glm_server_check_gpus: true
 glm_server_allow_reboot: false
+glm_server_proxmox_no_subscription: false
+glm_server_proxmox_repository: http://download.proxmox.com/debian/pve
 glm_server_driver_version: 595.71.05
 glm_server_driver_repository: https://developer.download.nvidia.com/compute/cuda/repos
 glm_server_driver_packages: []

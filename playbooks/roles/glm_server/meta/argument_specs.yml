@@ -18,7 +18,7 @@ argument_specs:
           - cuda
           - cpu
       glm_server_model:
-        description: owner/repo:QUANT, or a path below glm_server_models_dir. Empty serves the demo.
+        description: owner/repo:QUANT, a link, or a path below glm_server_models_dir. Empty serves the demo.
         type: str
       glm_server_models_dir:
         description: On the host, and at the same path in the guest. Downloads go to its folder pulled.
@@ -31,7 +31,7 @@ argument_specs:
         type: list
         elements: raw
       glm_server_env:
-        description: The service's environment.
+        description: Added to the service's environment, which has three NCCL settings. null removes one.
         type: dict
       glm_server_install_env:
         description: The environment of installs and downloads, such as a proxy or a mirror.
@@ -60,6 +60,12 @@ argument_specs:
       glm_server_allow_reboot:
         description: Reboot the host when the driver needs it.
         type: bool
+      glm_server_proxmox_no_subscription:
+        description: Add Proxmox's pve-no-subscription repository, if no other offers the kernel's headers.
+        type: bool
+      glm_server_proxmox_repository:
+        description: That repository's address, or a mirror's.
+        type: str
       glm_server_driver_version:
         description: Changing it upgrades the host, then the guest.
         type: str
@@ -71,7 +77,7 @@ argument_specs:
         type: list
         elements: str
       glm_server_guest_driver_packages:
-        description: Likewise the guest's. Before branch 590, Ubuntu's names end in the branch.
+        description: Likewise the guest's.
         type: list
         elements: str
       glm_server_power_limit_watts:

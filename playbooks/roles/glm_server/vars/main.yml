@@ -15,11 +15,16 @@ __glm_server_attach: >-
 __glm_server_serve_arguments: >-
   {{ ['--device', glm_server_device, '--host', glm_server_host, '--port', glm_server_port | string]
      + __server_cluster_arguments | default([]) + glm_server_arguments | map('string') | list }}
-__glm_server_packages: "{{ __glm_server_packages_of[ansible_facts.distribution] }}"
-__glm_server_packages_of:
-  Debian:
-    host: [nvidia-kernel-open-dkms, nvidia-driver-cuda, nvidia-persistenced, nvidia-modprobe]
-    guest: [libcuda1, libnvidia-ml1, libnvidia-ptxjitcompiler1]
-  Ubuntu:
-    host: [nvidia-dkms-open, libnvidia-compute, nvidia-persistenced, nvidia-modprobe]
-    guest: [libnvidia-compute]
+__glm_server_installs_driver: >-
+  {{ __glm_server_host.is_ours or not (__glm_server_host.loaded_version or __glm_server_host.built.running) }}
+__glm_server_machine: "{{ 'sbsa' if ansible_facts.architecture == 'aarch64' else 'x86_64' }}"
+__glm_server_no_subscription: |
+  Types: deb
+  URIs: {{ glm_server_proxmox_repository }}
+  Suites: {{ ansible_facts.distribution_release }}
+  Components: pve-no-subscription
+  {{ 'Signed-By: ' ~ __glm_server_host.proxmox_keyring if __glm_server_host.proxmox_keyring else '' }}
+# A variable that the inventory sets to null is left out.
+__glm_server_env: >-
+  {{ {'NCCL_P2P_LEVEL': 'SYS', 'NCCL_IB_DISABLE': '1', 'NCCL_MIN_NCHANNELS': '8'} | combine(glm_server_env)
+     | dict2items | rejectattr('value', 'none') | items2dict }}

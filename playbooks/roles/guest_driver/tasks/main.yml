@@ -4,4 +4,5 @@
     name: common_nvidia
   vars:
     common_nvidia_version: "{{ __glm_server_host.loaded_version }}"
-    common_nvidia_packages: "{{ glm_server_guest_driver_packages or __glm_server_packages.guest }}"
+    common_nvidia_packages: >-
+      {{ glm_server_guest_driver_packages or (ansible_facts.distribution | glm_driver_packages(common_nvidia_version)).guest }}

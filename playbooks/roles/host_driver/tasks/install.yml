@@ -13,20 +13,25 @@
     dest: /etc/modprobe.d/glm-server-blacklist.conf
     mode: "0644"
 
+- name: Add Proxmox's repository for hosts with no subscription
+  ansible.builtin.copy:
+    content: "{{ __glm_server_no_subscription }}"
+    dest: /etc/apt/sources.list.d/glm-server-proxmox.sources
+    mode: "0644"
+  when: __host_preflight_headers.needs_sources | default(false)
+
 - name: Install dkms, and headers for this kernel and later ones
   ansible.builtin.include_role:
     name: common_apt
   vars:
-    common_apt_packages: >-
-      {{ ['dkms', __host_driver_latest_headers]
-         + __glm_server_host.kernels.values() | unique | map('regex_replace', '^', __host_driver_headers) | list }}
+    common_apt_packages: "{{ ['dkms'] + __glm_server_host | glm_header_packages }}"
 
 - name: Install NVIDIA's packages
   ansible.builtin.include_role:
     name: common_nvidia
   vars:
     common_nvidia_version: "{{ glm_server_driver_version }}"
-    common_nvidia_packages: "{{ glm_server_driver_packages or __glm_server_packages.host }}"
+    common_nvidia_packages: "{{ glm_server_driver_packages or (ansible_facts.distribution | glm_driver_packages(glm_server_driver_version)).host }}"
 
 - name: Look at what dkms built
   glm_host_facts:

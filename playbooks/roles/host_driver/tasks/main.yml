@@ -7,7 +7,7 @@
 
 - name: Install the driver
   ansible.builtin.include_tasks: install.yml
-  when: __glm_server_host.is_ours or not (__glm_server_host.loaded_version or __glm_server_host.built.running)
+  when: __glm_server_installs_driver
 
 - name: Look at what is built
   glm_host_facts:

@@ -15,6 +15,7 @@
 - name: Look at the cards, the driver and the disk
   glm_host_facts:
     disk_path: "{{ '/var/lib/lxc' if glm_server_platform == 'lxc' else __glm_server_root }}"
+    links: "{{ [glm_server_model, glm_server_models_dir, __glm_server_pulled] }}"
 
 - name: Refuse what cannot work
   ansible.builtin.assert:
@@ -48,3 +49,7 @@
     fail_msg: "Nothing was changed. {{ glm_server_model }}: no such file on the host. Check glm_server_model."
     quiet: true
   when: glm_server_model.startswith('/')
+
+- name: Look for the driver's packages
+  ansible.builtin.include_tasks: packages.yml
+  when: __glm_server_uses_gpus

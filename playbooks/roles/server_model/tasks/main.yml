@@ -8,14 +8,14 @@
   vars:
     __server_model_is_remote: "{{ glm_server_model != '' and not glm_server_model.startswith('/') }}"
   block:
-    - name: Plan it with the service's arguments, before any download
+    - name: Check the service's arguments and plan the model, before any download
       glm_run:
         # A local model is read as the service's user, who must be able to.
         argv: >-
           {{ ([] if __server_model_is_remote else ['runuser', '-u', 'glm-server', '--'])
              + [__server_environment_release ~ '/glm-server', 'serve'] + __server_model_words
              + __glm_server_serve_arguments + ['--dry-run'] }}
-        env: "{{ glm_server_install_env | combine(glm_server_env, {'GLM_SERVER_MODELS': __glm_server_pulled, 'GLM_SERVER_API_KEY': 'unused'}) }}"
+        env: "{{ glm_server_install_env | combine(__glm_server_env, {'GLM_SERVER_MODELS': __glm_server_pulled, 'GLM_SERVER_API_KEY': 'unused'}) }}"
         hf_token: "{{ glm_server_hf_token }}"
       register: __server_model_plan
       # The model that serves now holds the memory that this one will get.

@@ -2,9 +2,11 @@
 # keep.sh ROOT GENERATION. Marks it as good, and deletes what neither it nor the last good one uses.
 set -eu
 cd "$1"
+link() { ln -sfn "$1" "$2.new" && mv -T "$2.new" "$2"; }
 kept="$2 $(readlink good || true)"
-ln -sfn "$2" good.new
-mv -T good.new good
+[ ! -e good ] || link "$(readlink good)" previous
+link "$(grep -om1 "$1/releases/[0-9a-f]*" "$2")" release
+link "$2" good
 for release in $(grep -sho "$1/releases/[0-9a-f]*" $kept); do
     kept="$kept $release $(readlink "$release/environment")"
 done

@@ -16,7 +16,7 @@
     - name: Run doctor and selftest as the service's user; this takes minutes
       glm_run:
         argv: "{{ ['runuser', '-u', 'glm-server', '--', __server_environment_release ~ '/glm-server'] + item }}"
-        env: "{{ glm_server_env }}"
+        env: "{{ __glm_server_env }}"
       loop:
         - [doctor]
         - "{{ ['selftest'] + __server_service_options }}"

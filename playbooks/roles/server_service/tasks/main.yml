@@ -28,6 +28,12 @@
     get_checksum: false
   register: __server_service_key
 
+- name: Ask for systemd's version
+  ansible.builtin.command: systemctl --version  # noqa: command-instead-of-module
+  register: __server_service_systemd
+  changed_when: false
+  check_mode: false
+
 - name: Install the units and the alert
   ansible.builtin.template:
     src: "{{ item.key | basename }}.j2"

@@ -69,10 +69,16 @@
   ansible.builtin.script: keep.sh {{ __glm_server_root }} {{ __server_service_generation }}
   when: "'good=' ~ __server_service_generation not in __server_service_before.stdout_lines"
 
-- name: Put glm-server on the path
-  ansible.builtin.file:
-    src: "{{ __server_environment_release }}/glm-server"
+- name: Install the glm-server command
+  ansible.builtin.template:
+    src: glm-server.j2
     dest: /usr/local/bin/glm-server
+    mode: "0755"
+
+- name: Put it on the path of `pct exec` too
+  ansible.builtin.file:
+    src: /usr/local/bin/glm-server
+    dest: /usr/bin/glm-server
     state: link
 
 - name: Show that it serves

@@ -3,6 +3,7 @@ __server_service_files:
   /etc/systemd/system/glm-server.service: "0644"
   /etc/systemd/system/glm-server-alert.service: "0644"
   /etc/glm-server/alert: "0700"
+  /etc/glm-server/forgive: "0700"
 __server_service_url: >-
   http://{{ {'0.0.0.0': '127.0.0.1', '::': '[::1]'}[glm_server_host]
             | default('[%s]' % glm_server_host if ':' in glm_server_host else glm_server_host) }}:{{ glm_server_port }}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -51,6 +52,7 @@ def record(target: Target, with_every_tile: Collection[str] = ()) -> list[Launch
                 ops.fill(
                     matrix, 0, 0, _new(1, 64, quant.row_bytes(matrix.columns), dtype=torch.uint8)
                 )
+        _scaled_experts()
         _attention()
         _indexer()
         _norms()
@@ -86,6 +88,14 @@ def _experts(quant: QuantType, every_tile: bool) -> None:
     for tokens in _EVERY_SIZE if every_tile else (1,):
         routes = _ints(tokens, CHOICES), _floats(tokens, CHOICES)
         ops.experts(_new(tokens, HIDDEN), *_feed_forward(quant, EXPERTS), *routes, 2.5, shared)
+
+
+def _scaled_experts() -> None:
+    parts = _feed_forward(QUANT_TYPES["NVFP4"], EXPERTS)
+    gate, up, down = (replace(part, scales=_floats(EXPERTS)) for part in parts)
+    for tokens in 1, 32, 8192:
+        routes = _ints(tokens, CHOICES), _floats(tokens, CHOICES)
+        ops.experts(_new(tokens, HIDDEN), gate, up, down, *routes, 2.5)
 
 
 def _feed_forward(quant: QuantType, stack: int) -> tuple[PackedMatrix, PackedMatrix, PackedMatrix]:

@@ -1,4 +1,4 @@
-"""Bare metal and plain LXC, in order on one host, as a user with sudo."""
+"""A preview of bare metal, then plain LXC, on one host, as a user with sudo."""
 
 import os
 import subprocess
@@ -64,12 +64,15 @@ def test_plain_lxc_with_someone_elses_driver(rig):
     rig.refuse("nvidia_uvm is not loaded with HMM off")
     rig.host("rm /run/gpu-is-busy")
 
+    rig.host("mkdir -p '/srv/a b/child' /dataset && touch /dataset/model")
+    rig.host("mount --bind /dataset '/srv/a b/child'")
     rig.host("systemctl stop lxc")  # LXC's own service may be down
     tags = ("--tags", "driver,uvm,guest")
     rig.converge(*tags)
     assert rig.host("cat /sys/module/nvidia_uvm/parameters/uvm_disable_hmm") == "Y"
     assert rig.guest("dpkg-query -W -f '${Version}' libcuda1") == "595.104.02-1"
     assert rig.guest("head -1 /proc/self/uid_map").split() == ["0", "100000", "65536"]
+    assert "Read-only" in rig.guest("cd '/srv/a b/child' && ls model && touch x 2>&1; true")
     assert "Read-only" in rig.guest("touch '/srv/a b/pulled/x' && touch '/srv/a b/x' 2>&1; true")
 
     rig.host("modprobe -r nvidia_uvm; nvidia-modprobe")
