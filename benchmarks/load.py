@@ -113,9 +113,9 @@ async def _run(url: str, server: psutil.Process, rounds: int, timed: bool) -> Re
     return result
 
 
-def measure(rounds: int, timed: bool) -> Result:
+def measure(rounds: int, timed: bool, shards: int) -> Result:
     with tempfile.TemporaryDirectory() as folder:
-        flags = ["--device=cpu", "--dtype=float32", *_CRAMPED]
+        flags = ["--device=cpu", "--dtype=float32", f"--cache-shards={shards}", *_CRAMPED]
         with trial_server(flags, Path(folder) / "log") as (client, server):
             return asyncio.run(_run(client.url, server, rounds, timed))
 
@@ -124,8 +124,11 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.load", description=__doc__)
     parser.add_argument("rounds", type=int, nargs="?", default=3)
     parser.add_argument("--only-correctness", action="store_true", help="leave out what is timed")
+    parser.add_argument("--cache-shards", type=int, default=1, help="on as many ranks")
     options = parser.parse_args()
-    result = measure(options.rounds, timed=not options.only_correctness)
+    result = measure(
+        options.rounds, timed=not options.only_correctness, shards=options.cache_shards
+    )
     print(f"outcomes       {dict(result.outcomes)}")
     print(f"retractions    {result.retractions}")
     print(f"throughput     {result.tokens_per_second:.0f} tokens/s in finished streams")

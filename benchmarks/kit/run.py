@@ -18,6 +18,7 @@ STAGES = (
     "rank-tp8",
     "llama-q4",
     "rank-tp4",
+    "rank-tp6",
     "kernels",
     "selfcheck",
 )

@@ -127,6 +127,7 @@ _STAGES: dict[str, Callable[[Path], bool]] = {
     "llama-q4": partial(bench_model, replace(_BESIDE_LLAMA, mix="Q4_K")),
     "rank-tp8": partial(bench_model, Settings(tp=8)),
     "rank-tp4": partial(bench_model, Settings(tp=4)),
+    "rank-tp6": partial(bench_model, Settings(tp=6, shards=6)),
     "kernels": bench_kernels,
     "selfcheck": selfcheck,
 }

@@ -17,14 +17,15 @@ from tests.support.servers import serving
 from tests.support.streams import assert_streams_during_a_prefill
 
 EXACTLY = ("--dtype", "float32")
+TWO_SHARDS = ("--tp", 2, "--cache-shards", 2)
 SMALL_CHUNKS = ("--chunked-prefill-size", 128, "--max-running-requests", 8)
 
 
 @pytest.fixture(scope="module")
 def two_ranks(tiny_file, tmp_path_factory):
-    flags = ("--tp", 2, *SMALL_CHUNKS)
+    flags = (*EXACTLY, *TWO_SHARDS, *SMALL_CHUNKS)
     folder = tmp_path_factory.mktemp("server")
-    with serving(folder, tiny_file.parent, *EXACTLY, *flags, GLM_SERVER_PREFETCH="1") as server:
+    with serving(folder, tiny_file.parent, *flags, GLM_SERVER_PREFETCH="1") as server:
         yield server
 
 
@@ -63,12 +64,23 @@ def test_the_log_tells_of_progress_and_index_sharing(two_ranks):
 
 
 def test_two_ranks_hold_what_was_planned(two_ranks, tiny_file):
-    assert_holds_what_was_planned(two_ranks, tiny_file, *EXACTLY, "--tp", 2)
+    assert_holds_what_was_planned(two_ranks, tiny_file, *EXACTLY, *TWO_SHARDS)
 
 
 def test_every_port_is_on_loopback(two_ranks):
     sockets = [c for process in two_ranks.processes() for c in process.net_connections()]
     assert {c.laddr.ip for c in sockets if c.status == "LISTEN"} == {"127.0.0.1"}
+
+
+@pytest.mark.parametrize(("tp", "shards"), [(3, 1), pytest.param(4, 2, marks=pytest.mark.slow)])
+def test_eight_heads_on_more_ranks(tmp_path, tp, shards):
+    types = "NVFP4", "Q4_K", "Q8_0", "IQ2_XXS", "F16"
+    tiny = mixed_model(types, num_attention_heads=8, num_key_value_heads=8)
+    arguments = tiny.write(tmp_path / "m.gguf"), *EXACTLY, "--tp", tp, "--cache-shards", shards
+    with serving(tmp_path, *arguments) as server:
+        assert all(map(is_exact, prefill_errors(server, tiny)))
+        assert is_exact(decode_errors(tiny, prompt(60), server.generate(prompt(60), 8)))
+        assert_holds_what_was_planned(server, *arguments)
 
 
 def test_a_safetensors_checkpoint(tiny, tiny_safetensors, tmp_path):

@@ -1,4 +1,4 @@
-"""The demo with --mtp, on two ranks, with every step but prefill replayed from a graph."""
+"""The demo with --mtp, on three ranks and shards, with all but prefill replayed from graphs."""
 
 import json
 import re
@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from glm_server.demo.lines import ARITHMETIC, DEMO_MODEL, GREETING, HELLO
+from synthetic.tiny import Tiny
 from tests.end_to_end.test_clients import (  # noqa: F401  (they run here again)
     claude,
     client,
@@ -18,7 +19,8 @@ from tests.end_to_end.test_clients import (  # noqa: F401  (they run here again)
     test_output_follows_a_json_schema,
 )
 from tests.end_to_end.test_requests import test_a_grammar_that_allows_nothing_or_nests_without_end  # noqa: F401
-from tests.support.agreement import EXACT, assert_holds_what_was_planned
+from tests.support.agreement import EXACT, assert_holds_what_was_planned, decode_errors, is_exact
+from tests.support.oracle import oracle_of
 from tests.support.servers import serving
 from tests.support.streams import assert_streams_during_a_prefill
 
@@ -26,8 +28,8 @@ FLAGS = (
     "--mtp",
     "--dtype",
     "float32",
-    "--tp",
-    2,
+    "--tp=3",
+    "--cache-shards=3",
     "--max-running-requests",
     8,
     "--chunked-prefill-size",
@@ -108,6 +110,24 @@ def test_a_grammar_holds_past_accepted_drafts(demo, start, temperature):
 
 def test_a_stream_keeps_moving_during_a_prefill(demo):
     assert_streams_during_a_prefill(demo, 128)
+
+
+def test_stop_strings_and_thinking_budgets_hold_past_accepted_drafts(demo):
+    body = {"model": "glm-5", "messages": [{"role": "user", "content": GREETING}], "temperature": 0}
+    reply = demo.request("/v1/messages", body | {"max_tokens": 200, "stop_sequences": ["demo"]})
+    assert reply["stop_sequence"] == "demo"
+    assert reply["content"][-1]["text"] == HELLO.content.partition("demo")[0]
+    reply = demo.request(
+        "/v1/chat/completions",
+        body | {"max_tokens": 20, "thinking": {"type": "enabled", "budget_tokens": 3}},
+    )
+    assert reply["usage"]["reasoning_tokens"] <= 4
+
+
+def test_logprobs_agree_with_transformers(demo):
+    oracle = Tiny(oracle_of(DEMO_MODEL), {}, {})
+    for ids in chat_ids(demo, GREETING), list(range(300, 100, -1)):
+        assert is_exact(decode_errors(oracle, ids, demo.generate(ids, 12)))
 
 
 def test_the_plan_counts_the_draft(demo):

@@ -1,6 +1,6 @@
 """The second cache tier, by the check that `selftest` runs."""
 
-import re
+import json
 
 import pytest
 
@@ -19,7 +19,7 @@ def resume(folder, model, *probes, flags=()):
 
 
 def test_an_evicted_prefix_comes_back_with_its_index_keys(tiny_file, tmp_path):
-    finding = resume(tmp_path, tiny_file, flags=("--kv-cache-dtype", "fp8"))
+    finding = resume(tmp_path, tiny_file, flags=("--kv-cache-dtype", "fp8", "--cache-shards", 2))
     assert finding.status == "ok", finding
     assert finding.detail.startswith("320 tokens")
 
@@ -31,11 +31,12 @@ def test_the_check_notices_index_keys_that_stay_behind(tiny_file, tmp_path):
     assert finding.detail.startswith("320 tokens")
 
 
-def test_the_size_is_shared_by_the_ranks_copies(tiny_file):
-    printed = run_cli("serve", tiny_file, "--ram-cache", "2 GB", "--tp", 2, "--dry-run").stdout
-    ratio, pool = (re.search(f"{name}=([0-9.]+)", printed)[1] for name in ("ratio", "total-tokens"))
-    # Four layers of 576 bf16 values, and two index keys of 132 bytes.
-    assert float(ratio) * int(pool) * 2 * (4 * 1152 + 2 * 132) == pytest.approx(2 << 30, rel=1e-3)
+@pytest.mark.parametrize(("shards", "copies"), [(1, 2), (2, 1)])
+def test_the_size_is_shared_by_the_ranks_copies(tiny_file, shards, copies):
+    flags = "--ram-cache", "2 GB", "--tp", 2, "--cache-shards", shards, "--json"
+    tokens = json.loads(run_cli("plan", tiny_file, *flags).stdout)["ram_cache_tokens"]
+    # Four layers of 576 bf16 values, and on each rank two index keys of 132 bytes.
+    assert tokens == (2 << 30) // (copies * 4 * 1152 + 2 * 2 * 132)
 
 
 @pytest.mark.parametrize(

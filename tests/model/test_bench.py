@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
@@ -11,6 +12,8 @@ from glm_server.checkpoint.model import open_model
 from glm_server.kernels.ops import load_ops
 from glm_server.model.bench.blueprint import Blueprint
 from glm_server.model.bench.random_weights import fill_files
+from glm_server.model.bench.run import run_benchmark
+from glm_server.model.bench.settings import Settings
 from glm_server.model.bench.sparse_file import write_set
 from glm_server.model.loading import Loader
 from glm_server.model.scoring import next_token_logprobs
@@ -52,6 +55,13 @@ def test_it_reports_beside_llama_cpp(tmp_path):
     )
 
 
+@pytest.mark.parametrize(("tp", "shards"), [(3, 3), (5, 1), (6, 2), (7, 7)])
+def test_it_times_a_rank_of_an_uneven_split(tp, shards):
+    settings = Settings(tp=tp, shards=shards, layers=2, batches=[2], contexts=[64], prompt=64)
+    results = run_benchmark(replace(settings, toy=True)).results
+    assert [it.case for it in results if it.microseconds > 0] == ["decode 2 at 64", "prefill 64"]
+
+
 def test_the_random_file_is_a_working_model(tmp_path):
     device = torch.device("cpu")
     gguf = open_model(write_set(Blueprint(layers=2, dense_layers=1).as_toy(), tmp_path))
@@ -67,7 +77,8 @@ def test_the_random_file_is_a_working_model(tmp_path):
     [
         ((), "no CUDA device"),
         (("--toy", "--out", "/dev/null/results"), "cannot be written"),
-        (("--tp", 3), "not a split"),
+        (("--tp", 9), "not a split"),
+        (("--tp", 6, "--cache-shards", 4), "does not divide"),
         (("--mix", "Q9"), "not a known mix"),
         (("--context", "2m"), "longer than"),
         (("--llama-cpp", "/"), "holds no llama-batched-bench"),

@@ -1,6 +1,9 @@
 """GLM-5.2 on the meta device: what a rank holds, and what it launches."""
 
 import json
+import re
+from collections import defaultdict
+from itertools import accumulate
 
 import pytest
 import torch
@@ -13,6 +16,7 @@ from glm_server.model.loading import Loader
 from glm_server.model.matrices import read_matrices
 from glm_server.model.paged_cache import PagedCache
 from glm_server.model.step import Stream
+from glm_server.planning.placement import place
 from tests.support.probes import bytes_under
 from tests.support.servers import run_cli
 
@@ -36,14 +40,57 @@ def test_it_takes_every_tensor_and_the_planned_bytes(hollow, model, cards):
         return read_matrices(placements, *rest)
 
     tp = plan["tp"]
-    loader = Loader(
-        model, load_ops("triton"), META, torch.bfloat16, 64, Alone(tp, tp - 1), read=read
-    )
+    loader = Loader(model, load_ops("triton"), META, torch.bfloat16, 64, Alone(tp), read=read)
     for stage in plan["stages"]:
         first, last = stage["layers"]
         assert bytes_under(loader.decoder(range(first, last + 1))) == stage["weight_bytes"]
     assert sorted([*taken, *model.skipped]) == sorted(model.tensors)
     assert len(model.tensors) == 1809
+
+
+@pytest.mark.parametrize("tp", [3, 5, 6, 7])
+def test_uneven_ranks_share_every_weight_evenly(model, tp):
+    boxes, sizes = defaultdict(list), []
+    for rank in range(tp):
+        loader = Loader(model, load_ops("triton"), META, torch.bfloat16, 64, Alone(tp, rank))
+        sizes.append(bytes_under(loader.decoder()))
+        for part in (part for each in place(model, tp, rank) for part in each.slices):
+            boxes[part.tensor.name].append(part)
+    assert max(sizes) == sizes[0] < 1.03 * min(sizes)
+    assert boxes.keys() == model.tensors.keys() - model.skipped.keys()
+    for name, parts in boxes.items():
+        if not re.search("attn_q_a|attn_kv_a|norm|indexer|gate_inp|probs", name):  # those repeat
+            assert_covers_once(parts)
+
+
+def assert_covers_once(parts):
+    """Boxes that differ, tile one direction of each matrix, and leave out no weight."""
+    found = defaultdict(list)
+    for part in parts:
+        for matrix, row, column in map(part.corner, range(part.stack)):
+            rows = min(len(part.rows), part.matrix_rows - row)
+            found[matrix].append((row, column, rows, len(part.columns)))
+    assert len(found) == parts[0].matrices_in_tensor
+    whole = parts[0].matrix_rows, parts[0].tensor.shape[-1]
+    for boxes in {tuple(sorted(it)) for it in found.values()}:
+        axis = int(boxes[0][2] == whole[0])
+        assert [0, *accumulate(box[2 + axis] for box in boxes)] == [
+            *(box[axis] for box in boxes),
+            whole[axis],
+        ]
+        assert {(box[1 - axis], box[3 - axis]) for box in boxes} == {(0, whole[1 - axis])}
+
+
+def test_the_busiest_of_six_ranks_reads_about_a_sixth(model):
+    torch.manual_seed(0)
+    logits, read = torch.randn(4000, 256), []
+    for rank in range(6):
+        loader = Loader(model, load_ops("triton"), META, torch.bfloat16, 64, Alone(6, rank))
+        (layer,) = loader.decoder(range(7, 8)).layers
+        ids, _ = load_ops("torch").route(logits, torch.zeros(256), layer.routing)
+        read.append((ids >= 0).sum(1) * layer.feed_forward.experts[0].rows)
+    assert (sum(read) == 8 * 2048).all()
+    assert torch.stack(read).amax(0).float().mean() < 0.21 * 8 * 2048
 
 
 class TorchLaunches(TorchDispatchMode):

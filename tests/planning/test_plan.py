@@ -24,8 +24,9 @@ def planned(hollow):
     [
         ("8x96", (8, 1)),
         ("4x96", (4, 1)),
-        ("3x96", (1, 3)),
-        ("6x96", (2, 3)),
+        ("3x96", (3, 1)),
+        ("6x96", (6, 1)),
+        ("7x96", (7, 1)),
         ("6x48", (1, 6)),
         ("96,96,96,48", (2, 2)),
     ],
@@ -40,17 +41,45 @@ def test_the_split_it_chooses(planned, cards, split):
     ("cards", "load", "split"),
     [
         ("8x96", {"hosts": 2}, (4, 2)),
-        ("6x96", {"hosts": 2}, (1, 6)),
+        ("6x96", {"hosts": 2}, (3, 2)),
         ("6x96", {"hosts": 3}, (2, 3)),
         ("8x96", {"hosts": 2, "tp": 4}, (4, 2)),
         ("8x96", {"hosts": 2, "tp": 8}, (8, 1)),
         ("8x96", {"hosts": 2, "mtp": True}, (8, 1)),
-        ("6x96", {"mtp": True}, (4, 1)),
+        ("6x96", {"mtp": True}, (6, 1)),
     ],
 )
 def test_the_split_across_hosts_and_for_drafting(planned, cards, load, split):
     plan = planned(cards, **load)
     assert (plan.tp, plan.pp, plan.fits) == (*split, True)
+
+
+@pytest.mark.parametrize(
+    ("cards", "load", "tp", "shards", "tokens"),
+    [
+        ("3x96", {"mtp": True, "context": 128 << 10}, 3, 1, 128 << 10),
+        ("6x96", {"mtp": True, "context": 128 << 10}, 6, 1, 128 << 10),
+        ("4x96", {"tp": 4, "context": 1 << 20}, 4, 4, 1_200_000),
+        ("8x96", {"tp": 8, "shards": 8}, 8, 8, 4_300_000),
+        ("4x96", {"context": 128 << 10, "conversations": 5}, 4, 2, 5 << 17),
+    ],
+)
+def test_it_takes_the_fewest_shards_that_hold_the_context(planned, cards, load, tp, shards, tokens):
+    plan = planned(cards, **load)
+    assert (plan.fits, plan.tp, plan.pp, plan.shards) == (True, tp, 1, shards)
+    assert plan.max_tokens >= tokens
+
+
+@pytest.mark.parametrize(("conversations", "cache"), [(8, "auto"), (16, "fp8_e4m3")])
+def test_a_plan_for_a_team_shows_its_alternatives(hollow, conversations, cache):
+    command = "plan", hollow, "--gpus=4x96", "--context=128k", f"--conversations={conversations}"
+    facts = json.loads(run_cli(*command, "--json").stdout)
+    (chosen,) = (row for row in facts["alternatives"] if row["chosen"])
+    assert (chosen["cache_shards"], chosen["kv_cache_dtype"]) == (4, cache)
+    assert chosen["conversations"] >= conversations > facts["alternatives"][0]["conversations"]
+    assert chosen["collectives_per_token"] == 4 * 78 + 2
+    assert ("fp8" in facts["reason"]) == (cache != "auto")
+    assert facts["reason"] in run_cli(*command).stdout
 
 
 def test_each_host_gives_its_first_cards(planned):
@@ -90,17 +119,17 @@ def test_ranks_hold_one_model_besides_what_they_repeat(planned):
 
 
 def test_the_shortfall_is_exactly_what_is_missing(planned):
-    short = planned("4x96", tp=4, context=1 << 19)
+    short = planned("4x96", tp=4, shards=1, context=1 << 19)
     for extra, fits in ((short.shortfall, True), (short.shortfall - 1, False)):
-        assert make_plan(short.model, [96 * GIB + extra] * 4, short.load).fits == fits
+        assert make_plan(short.model, [96 * GIB + extra] * 4, short.asked).fits == fits
 
 
 def test_remedies_are_those_that_work(planned):
-    plan = planned("4x96", tp=4, context=1 << 19)
+    plan = planned("4x96", tp=4, shards=1, context=1 << 19)
     remedies = "\n".join(remedies_for(plan))
     assert "fp8_e4m3" in remedies
     assert f"--context {plan.max_tokens}" in remedies
-    assert "--tp 2 --pp 2" in remedies
+    assert "--tp 4 --pp 1 --cache-shards 2" in remedies
     assert remedies_for(planned("2x96"))[0] == "more cards: 1 more of 96.0 GiB"
 
 
@@ -122,6 +151,8 @@ def test_no_other_cuts_leave_more_tokens(tiny_file):
     ("load", "phrase"),
     [
         ({"tp": 8}, "needs 8 cards"),
+        ({"tp": 4, "shards": 3}, "one of 1, 2, 4"),
+        ({"shards": 5}, "must divide"),
         ({"context": 1 << 21}, "1,048,576"),
         ({"mtp": True, "pp": 2}, "cannot draft across pipeline stages"),
         ({"hosts": 2, "tp": 1, "pp": 3}, "cannot be spread over 2 hosts"),
@@ -188,5 +219,7 @@ def test_the_cache_of_other_architectures(tmp_path, keys, size, is_bound):
 def test_remedies_include_leaving_out_an_option(planned, option, flag):
     context = planned("4x96", tp=4).max_tokens // 2
     need = planned("4x96", tp=4, context=context).stages[0].needed(context)
-    plan = make_plan(planned("4x96").model, [need] * 4, Workload(4, context=context, **option))
+    plan = make_plan(
+        planned("4x96").model, [need] * 4, Workload(4, context=context, shards=1, **option)
+    )
     assert f"leaving out {flag}" in remedies_for(plan)

@@ -34,6 +34,7 @@ def rig(new_rig):
         glm_server_alert_command=["sh", "-c", 'echo "$GLM_SERVER_STATUS" >>/root/alerts'],
         glm_server_arguments=["--device", "cpu", "--context", 1024, "--drain-timeout", 0],
     ) as rig:
+        rig.host("mount --make-rshared /")  # as systemd does, outside a container
         yield rig
 
 

@@ -4,7 +4,6 @@ import importlib
 import json
 import os
 import socket
-from dataclasses import replace
 from pathlib import Path
 
 import gguf
@@ -85,7 +84,7 @@ def half_split_indexer_rope():
 def same_slice_on_every_rank():
     from glm_server.planning.placement import _Cutter
 
-    _before(_Cutter, "columns", lambda cutter, name: (replace(cutter, rank=0), name))
+    _before(_Cutter, "columns", lambda cutter, name, own: (cutter, name, range(len(own))))
 
 
 def index_keys_stay_behind():

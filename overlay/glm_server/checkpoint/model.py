@@ -14,7 +14,7 @@ from glm_server.checkpoint.tensor_table import check_tensors
 from glm_server.checkpoint.vocabulary import Vocabulary, read_vocabulary
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class GgufModel:
     files: tuple[str, ...]
     metadata: Metadata

@@ -30,7 +30,7 @@ class StoredTensor:
     bytes: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class SafetensorsModel:
     folder: str
     files: tuple[str, ...]

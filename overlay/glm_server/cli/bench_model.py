@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -12,6 +13,7 @@ from glm_server.base.errors import Refusal
 from glm_server.model.bench.blueprint import MIXES
 from glm_server.model.bench.llama_cpp import PROGRAM
 from glm_server.model.bench.settings import BATCHES, CONTEXTS, PROMPT, Settings
+from glm_server.planning.shares import MOST_UNEVEN_RANKS
 from glm_server.planning.sizes import parse_tokens
 
 _LONGEST_CONTEXT = 1 << 20
@@ -22,6 +24,7 @@ def bench_model(
         int | None,
         typer.Option(help="Time one rank of this many. By default 8, or 1 with --llama-cpp."),
     ] = None,
+    cache_shards: Annotated[int, typer.Option(min=1, help="As for `serve`.")] = 1,
     mix: Annotated[
         str, typer.Option(help=f"The experts' types: {' or '.join(MIXES)}.")
     ] = "IQ2_XXS",
@@ -53,8 +56,10 @@ def bench_model(
 ) -> None:
     """Time decode and prefill at GLM-5.2's shapes, on random weights."""
     tp = (1 if llama_cpp else 8) if tp is None else tp
-    if tp not in (1, 2, 4, 8):
-        raise Refusal(f"--tp {tp}", "not a split of GLM-5", "use 1, 2, 4 or 8")
+    if not 1 <= tp <= MOST_UNEVEN_RANKS:
+        raise Refusal(f"--tp {tp}", "not a split of GLM-5", f"use 1 to {MOST_UNEVEN_RANKS}")
+    if tp % cache_shards:
+        raise Refusal(f"--cache-shards {cache_shards}", f"does not divide --tp {tp}", f"give {tp}")
     if mix.upper() not in MIXES:
         raise Refusal(f"--mix {mix}", "not a known mix", f"use {' or '.join(MIXES)}")
     if llama_cpp and tp > 1:
@@ -72,6 +77,5 @@ def bench_model(
 
     from glm_server.model.bench.run import run_benchmark
 
-    run_benchmark(
-        Settings(mix.upper(), tp, layers, batches, contexts, prompt, llama_cpp, scratch, out, toy)
-    )
+    work = Settings(mix.upper(), tp, layers, batches, contexts, prompt, shards=cache_shards)
+    run_benchmark(replace(work, llama_cpp=llama_cpp, scratch=scratch, out=out, toy=toy))

@@ -42,6 +42,12 @@ _OPTIONS = {
         metavar="TOKENS",
         help="Such as 128k. Default: the longest that fits.",
     ),
+    "conversations": Option(
+        min=1, max=1 << 20, help="How many conversations of --context the cache must hold."
+    ),
+    "cache_shards": Option(
+        min=1, help="Cards that hold one cache between them. Default: the fewest that fit."
+    ),
     "kv_cache_dtype": Option(help="auto (as --dtype) or fp8_e4m3."),
     "mtp": Option("--mtp", help="Draft tokens with the model's NextN block."),
     "ram_cache": Option(metavar="SIZE", help="A second cache tier in RAM, such as 256GiB."),

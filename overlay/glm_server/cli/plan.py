@@ -12,18 +12,21 @@ from glm_server.base.errors import PassingRefusal, Refusal
 from glm_server.checkpoint.local import Model, foreign_architecture, servable
 from glm_server.checkpoint.metadata import Metadata
 from glm_server.checkpoint.shards import GgufSet
-from glm_server.cli import options, plan_report
+from glm_server.cli import options, plan_choices, plan_report
 from glm_server.hub.source import Remote, locate
 from glm_server.planning.foreign_cache import foreign_cache
 from glm_server.planning.plan import Plan, make_plan
 from glm_server.planning.sizes import parse_cards
+from glm_server.serving.address import Address
 from glm_server.serving.admission import Machine
+from glm_server.serving.launch import Launch
 from glm_server.serving.settings import Settings
 
 
 @options.with_settings(
     *("tp", "pp", "context", "kv_cache_dtype", "mtp", "device", "dtype", "kernels"),
     *("index_sharing", "chunked_prefill_size", "max_running_requests"),
+    *("conversations", "cache_shards", "ram_cache"),
 )
 def plan(
     model: options.Model,
@@ -61,7 +64,10 @@ def plan(
         facts = plan_report.foreign_facts(cache, sum(t.bytes for t in headers.tensors.values()))
         text, fits = plan_report.foreign_text(facts), False
     else:
-        facts = plan_report.facts_of(planned(servable(headers, settings.index_sharing)))
+        chosen = planned(servable(headers, settings.index_sharing))
+        launch = Launch(chosen, Address.resolve(settings.host, settings.port), settings)
+        facts = plan_report.facts_of(chosen) | plan_choices.facts_of(chosen)
+        facts["ram_cache_tokens"] = launch.tier_tokens if chosen.fits else 0
         text, fits = plan_report.text_of(facts), facts["fits"]
     print(json.dumps(facts, indent=2) if as_json else text)
     raise typer.Exit(0 if fits else 1)

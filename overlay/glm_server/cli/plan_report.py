@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from typing import Any
 
+from glm_server.cli import plan_choices
 from glm_server.planning.budget import Budget
 from glm_server.planning.foreign_cache import ForeignCache
 from glm_server.planning.geometry import PAGE
@@ -25,11 +26,13 @@ _PARTS = {
 
 def facts_of(plan: Plan) -> Facts:
     """With a pipeline, the figures per GPU are the largest of any stage."""
-    load, tokens = plan.load, plan.max_tokens if plan.fits else plan.context
+    load, tokens = plan.load, plan.max_tokens if plan.fits else plan.wanted_tokens
     return {
         "fits": plan.fits,
         "tp": plan.tp,
         "pp": plan.pp,
+        "cache_shards": plan.shards,
+        "flags": plan.flags,
         "weight_bytes_per_gpu": max(stage.weights.bytes for stage in plan.stages),
         "kv_bytes_per_token": max(stage.cache_bytes_per_token for stage in plan.stages),
         "max_tokens": plan.max_tokens,
@@ -68,7 +71,7 @@ def _stage_facts(stage: Budget, tokens: int) -> Facts:
 
 
 def text_of(facts: Facts) -> str:
-    inputs, split = facts["inputs"], f"--tp {facts['tp']} --pp {facts['pp']}"
+    inputs, split = facts["inputs"], facts["flags"]
     if facts["fits"]:
         lines = [
             f"It fits, with {split}. All requests share a cache of {facts['max_tokens']:,} tokens.",
@@ -78,6 +81,10 @@ def text_of(facts: Facts) -> str:
     else:
         lines = [f"It does not fit. With {split} it is {facts['shortfall']}. What would fit:"]
         lines += [f"  - {remedy}" for remedy in facts["remedies"]]
+    if tokens := facts["ram_cache_tokens"]:
+        lines.append(f"The cache in RAM holds {tokens:,} tokens.")
+    if len(facts["alternatives"]) > 1:
+        lines += ["", *plan_choices.lines_of(facts)]
     for stage in facts["stages"]:
         lines += ["", *_stage_lines(stage)]
     groups = itertools.groupby(inputs["memory_bytes"])
@@ -120,7 +127,7 @@ def quant_table(rows: list[Facts]) -> str:
     lines = [f"{'Quant':<{width}}  {'GB':>7}  Verdict"]
     for row in rows:
         if row["fits"]:
-            verdict = f"fits with --tp {row['tp']} --pp {row['pp']}; {row['max_tokens']:,} tokens"
+            verdict = f"fits with {row['flags']}; {row['max_tokens']:,} tokens"
         else:
             verdict = row.get("refusal") or row["shortfall"]
         lines.append(f"{row['quant']:<{width}}  {row['file_bytes'] / 1e9:>7,.1f}  {verdict}")

@@ -17,13 +17,12 @@ from glm_server.cli import options
 from glm_server.cli.doctor import report
 from glm_server.demo.lines import DEMO_MODEL
 from glm_server.hub.source import locate
-from glm_server.planning.budget import Workload
 from glm_server.serving.admission import Machine
 from glm_server.serving.checks.selftest import check_demo, check_kernels, describe
 from glm_server.serving.settings import Settings
 
 
-@options.with_settings("tp", "device", "kv_cache_dtype", "mtp")
+@options.with_settings("tp", "device", "kv_cache_dtype", "mtp", "cache_shards")
 def selftest(
     model: Annotated[
         str | None,
@@ -42,7 +41,8 @@ def selftest(
     """Test each kernel and its graph replay, then serve the demo. Exits with 1 on a failure."""
     machine = Machine.detect(settings.device)
     checked = servable(locate(model or str(DEMO_MODEL)).read_headers())
-    planned = machine.plan(checked, Workload(tp=settings.tp, mtp=settings.mtp), only_free=False)
+    planned = machine.plan(checked, settings.workload(on_cpu=not machine.gpus), only_free=False)
+    settings = replace(settings, cache_shards=planned.shards if planned.shards > 1 else None)
     small = replace(
         settings, tp=planned.tp, pp=min(planned.pp, 2), context="8k", max_running_requests=8
     )

@@ -16,6 +16,7 @@ from glm_server.checkpoint.dimensions import INDEX_DIM, INDEX_HEADS, LATENT, MAX
 from glm_server.engine.attention import ATTENTION_BACKEND
 from glm_server.engine.device_ops import kernels_kind
 from glm_server.engine.gguf_files import glm_model, with_overrides
+from glm_server.engine.sharded_pool import shard_count
 from glm_server.machine.gpus import OLDEST_CAPABILITY
 from glm_server.patching.apply import require_patches
 from glm_server.planning.geometry import PAGE
@@ -65,6 +66,7 @@ _GGUF_NEEDS = {
     "enable_return_indexer_topk": False,
     "expert_distribution_recorder_mode": None,
 }
+_SHARDS_NEED = {"hicache_storage_backend": None}  # it would store one rank's rows for all
 
 
 @exit_on_refusal()
@@ -100,10 +102,11 @@ def choose_defaults(server_args: Any, stock: Step) -> None:
         or on_cpu
         or kernels_kind() == "torch",
     )
-    if on_cpu:
-        # The only way of copying to a second tier that has a torch form.
+    if on_cpu or shard_count() > 1:
+        # The only way of copying to a second tier that has a torch form, or takes shorter pages.
         tier = {"hicache_io_backend": "direct", "hicache_mem_layout": "layer_first"}
         declare_resolution(server_args, "glm_server", **tier)
+    if on_cpu:
         ranks, drafts = args.tp_size * args.pp_size, args.speculative_algorithm is not None
         for name, value in cpu_environment(ranks, kernels_kind(), drafts).items():
             os.environ.setdefault(name, value)
@@ -136,6 +139,8 @@ def refuse_unsupported(server_args: Any, stock: Step) -> None:
         if args.speculative_algorithm:
             check_drafting(gguf, args.tp_size, args.pp_size)
         reasons |= {r.subject: r for r in _unmet(args, _GGUF_NEEDS, "a GLM-5 GGUF")}
+    if shard_count() > 1:
+        reasons |= {r.subject: r for r in _unmet(args, _SHARDS_NEED, "--cache-shards")}
     if args.attention_backend == ATTENTION_BACKEND:
         reasons |= {r.subject: r for r in _backend_reasons(args, model_config_of(server_args))}
     refuse_if_any(list(reasons.values()))

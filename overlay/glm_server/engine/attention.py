@@ -6,6 +6,7 @@ own class, it also writes those caches, selects keys and attends.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,7 +30,7 @@ ATTENTION_BACKEND = "sm120_sparse_mla"
 class _Step:
     requests: Tensor  # each token's row of the slot table
     max_length: int
-    is_prefill: bool
+    spans: Sequence[tuple[int, int]]  # none, unless it is a prefill
     selection: Tensor | None = None
     slots: Tensor | None = None  # of `selection`, for the layers that share it
 
@@ -97,18 +98,20 @@ class SparseMlaBackend(AttentionBackend):
 
     def _begin_step(self, batch: Any, max_length: int) -> None:
         mode, requests = batch.forward_mode, batch.req_pool_indices
-        is_prefill = False
+        spans = []
         if mode.is_target_verify() or mode.is_draft_extend_v2():
             requests = requests.repeat_interleave(len(batch.positions) // len(requests))
         elif not mode.is_decode_or_idle():
-            tokens, is_prefill = len(batch.positions), True
+            tokens = len(batch.positions)
+            counts, cached = batch.extend_seq_lens_cpu, batch.extend_prefix_lens_cpu
+            spans = [(new, old + new) for new, old in zip(counts, cached, strict=True)]
             requests = requests.repeat_interleave(batch.extend_seq_lens, output_size=tokens)
-        self._step = _Step(requests, max_length, is_prefill)
+        self._step = _Step(requests, max_length, spans)
 
     def step_of(self, batch: Any, positions: Tensor) -> Step:
         table, step = self.req_to_token_pool.req_to_token, self._step
         tokens = positions, batch.out_cache_loc, step.requests
-        return Step(*tokens, table, step.max_length, self, step.is_prefill)
+        return Step(*tokens, table, step.max_length, self, bool(step.spans), step.spans)
 
     def latents(self, layer: int) -> Tensor:
         cache: Tensor = self.token_to_kv_pool.get_key_buffer(layer).squeeze(1)

@@ -13,7 +13,7 @@ from typing import Any
 
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-from glm_server.engine import gguf_files, loader, scheduler, speculation
+from glm_server.engine import gguf_files, loader, scheduler, sharded_pool, speculation
 from glm_server.engine.cpu import speculation as cpu_speculation
 from glm_server.engine.cpu import transfers, workers
 from glm_server.engine.http import chat, checks, parsers, setup, tokenizing
@@ -68,6 +68,9 @@ _GRAMMARS = "sglang.srt.constrained.grammar_manager.GrammarManager"
 _DRAFTING = "sglang.srt.speculative"
 _EAGLE = f"{_DRAFTING}.eagle_utils"
 _TIER = "sglang.srt.mem_cache.pool_host"
+_HOST_POOL = f"{_TIER}.mla.MLATokenToKVPoolHost"
+_POOL = "sglang.srt.mem_cache.memory_pool.MLATokenToKVPool"
+_SIZER = "sglang.srt.model_executor.pool_configurator.DefaultPoolConfigurator"
 _ENTRY = "sglang.srt.entrypoints"
 _CHAT = f"{_ENTRY}.openai.serving_chat.OpenAIServingChat"
 _RESPONSES = f"{_ENTRY}.openai.serving_responses.OpenAIServingResponses"
@@ -100,6 +103,11 @@ HOOKS: dict[Where, Iterable[Around | Instead]] = {
         Instead(
             f"{_EAGLE}.sampling_softmax", speculation.survive_dead_ends, is_given_original=True
         ),
+        Around(f"{_SIZER}._compute_cell_size", sharded_pool.bytes_per_token),
+        Around(f"{_POOL}._create_buffers", sharded_pool.create_buffers),
+        Around(f"{_HOST_POOL}.get_size_per_token", sharded_pool.host_bytes_per_token),
+        Around(f"{_HOST_POOL}.init_kv_buffer", sharded_pool.create_host_buffer),
+        Instead(f"{_TIER}.mla.transfer_kv_direct", sharded_pool.copy_pages, is_given_original=True),
     ),
     Where.CPU: (
         Instead(f"{_EAGLE}.build_tree_kernel_efficient_func", cpu_speculation.build_chain),

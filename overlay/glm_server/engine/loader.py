@@ -17,7 +17,8 @@ from glm_server.base.status import report_notice, report_progress
 from glm_server.engine.adapter import ServedDecoder, ServedDraft
 from glm_server.engine.device_ops import ops
 from glm_server.engine.gguf_files import glm_model, with_overrides
-from glm_server.engine.ranks import TensorParallelRanks
+from glm_server.engine.ranks import TensorParallelRanks, neighbours
+from glm_server.engine.sharded_pool import shard_count
 from glm_server.model.loading import Loader
 
 _log = logging.getLogger(__name__)
@@ -40,6 +41,8 @@ def load_model(
         TensorParallelRanks(parallel.tp_group),
         lambda total: _Progress(total, quiet=parallel.tp_rank > 0).advance,
     )
+    if shard_count() > 1:
+        ours = replace(ours, shard_ranks=neighbours(parallel.tp_group, shard_count()))
     if model_config.is_draft_model:
         return ServedDraft(config, ours.next_n())
     if parallel.tp_rank == 0:

@@ -1,30 +1,55 @@
-"""The model's collectives, on sglang's tensor-parallel group."""
+"""The model's collectives, on sglang's tensor-parallel group or a part of it."""
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
-import torch
-from torch import Tensor
+from torch import Tensor, distributed
 
 from glm_server.model.collectives import Wait
 
 
-class TensorParallelRanks:
+class Ranks:
     def __init__(self, group: Any) -> None:
-        self._group, self.size, self.rank = group, group.world_size, group.rank_in_group
+        self._group, self.size, self.rank = group, group.size(), group.rank()
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        total: Tensor = self._group.all_reduce(x)
-        return total
+        distributed.all_reduce(x, group=self._group)
+        return x
 
     def start_all_reduce(self, x: Tensor) -> Wait:
-        wait: Wait = torch.distributed.all_reduce(
-            x, group=self._group.device_group, async_op=True
-        ).wait
+        wait: Wait = distributed.all_reduce(x, group=self._group, async_op=True).wait
         return wait
 
     def all_gather(self, x: Tensor) -> Tensor:
         gathered = x.new_empty(self.size, *x.shape)
-        torch.distributed.all_gather(list(gathered), x, group=self._group.device_group)
+        distributed.all_gather_single(gathered.view(-1), x.reshape(-1), group=self._group)
         return gathered
+
+    def all_to_all(self, x: Tensor) -> Tensor:
+        received = x.new_empty(x.shape)
+        distributed.all_to_all_single(received, x.contiguous(), group=self._group)
+        return received
+
+
+class TensorParallelRanks(Ranks):
+    """sglang chooses among several all-reduces."""
+
+    def __init__(self, coordinator: Any) -> None:
+        super().__init__(coordinator.device_group)
+        self._coordinator = coordinator
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        total: Tensor = self._coordinator.all_reduce(x)
+        return total
+
+
+@functools.cache  # the draft shares the model's
+def neighbours(coordinator: Any, count: int) -> Ranks:
+    """This rank's run of `count` tensor-parallel ranks."""
+    if count == coordinator.world_size:
+        return Ranks(coordinator.device_group)
+    first = coordinator.rank_in_group // count * count
+    members = coordinator.ranks[first : first + count]
+    return Ranks(distributed.new_group(members, use_local_synchronization=True))

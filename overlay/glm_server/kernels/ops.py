@@ -56,7 +56,10 @@ class Ops(Protocol):
         """
 
     def route(self, logits: Tensor, bias: Tensor, rule: RoutingRule) -> tuple[Tensor, Tensor]:
-        """Each token's experts, best first, and their weights. `bias` sways only the choice."""
+        """Each token's experts, best first, and their weights. `bias` sways only the choice.
+
+        If the rule deals out pieces, each expert becomes this rank's pieces of it, padded with -1.
+        """
 
     def gated_mlp(
         self, x: Tensor, gate: PackedMatrix, up: PackedMatrix, down: PackedMatrix
@@ -147,6 +150,24 @@ class Ops(Protocol):
         values: PackedMatrix,
     ) -> Tensor:
         """Rope on `q_rope`, `sparse_attention`, and `per_head` with `values`."""
+
+    def own_rows(self, slots: Tensor, shard: int, shards: int) -> Tensor:
+        """Each token's `slots` that `shard` holds, as rows of its cache, then -1 for the rest."""
+
+    def attend_in_part(
+        self,
+        q_latent: Tensor,
+        q_rope: Tensor,
+        cos_sin: Tensor,
+        positions: Tensor,
+        cache: Tensor,
+        slots: Tensor,
+        scale: float,
+    ) -> tuple[Tensor, Tensor]:
+        """Rope and `sparse_attention`; and fp32 [T, H], the base-2 log of each result's weight."""
+
+    def merge_heads(self, parts: Tensor, log_sums: Tensor, values: PackedMatrix) -> Tensor:
+        """`per_head` of the weighted mean of [T, H, parts, 512], as from `attend_in_part`."""
 
 
 @functools.cache

@@ -13,3 +13,12 @@ class RoutingRule:
     groups: int = 1
     kept_groups: int = 1
     normalized: bool = True  # a token's weights add up to 1
+    # If experts are cut up, piece p of expert e is matrix (e * pieces + p) // ranks of one rank.
+    pieces: int = 1
+    ranks: int = 1
+    rank: int = 0
+
+    @property
+    def own_pieces(self) -> int:
+        """The most that a rank has of one expert."""
+        return -(-self.pieces // self.ranks)

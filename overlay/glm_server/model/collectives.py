@@ -27,6 +27,9 @@ class Collectives(Protocol):
     def all_gather(self, x: Tensor) -> Tensor:
         """Every rank's `x`, stacked."""
 
+    def all_to_all(self, x: Tensor) -> Tensor:
+        """Rank n is sent `x[n]`. Returns what each rank sent here, stacked."""
+
 
 @dataclass(frozen=True)
 class Alone:
@@ -43,3 +46,6 @@ class Alone:
 
     def all_gather(self, x: Tensor) -> Tensor:
         return x.expand(self.size, *x.shape)
+
+    def all_to_all(self, x: Tensor) -> Tensor:
+        return x

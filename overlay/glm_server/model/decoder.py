@@ -53,6 +53,7 @@ class Decoder:
 
     def __call__(self, stream: Stream, step: Step) -> Stream:
         ranks, topk = self.layers[0].ranks, self.layers[0].config.index_topk
+        step = self.layers[0].prepared(step)
         if self.overlaps_prefill and is_worth_halving(step, ranks, topk):
             parts = [half for layer in self.layers for half in (layer.attend, layer.mix)]
             return run_in_halves(parts, stream, step, ranks)
@@ -80,5 +81,6 @@ class NextN:
         ops, eps = self.layer.ops, self.layer.config.rms_norm_eps
         halves = (embedded, self.embedding_norm), (hidden, self.hidden_norm)
         joined = torch.cat([ops.add_norm(x, None, weight, eps)[0] for x, weight in halves], dim=1)
-        stream = self.layer(Stream(ops.linear(joined, (self.projection,))), step)
+        stream = Stream(ops.linear(joined, (self.projection,)))
+        stream = self.layer(stream, self.layer.prepared(step))
         return ops.add_norm(stream.hidden, stream.residual, self.norm, eps)[0]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from glm_server.base.heartbeat import beat
@@ -13,6 +14,7 @@ from glm_server.kernels.ops import Ops
 from glm_server.kernels.routing_rule import RoutingRule
 from glm_server.model.collectives import Collectives
 from glm_server.model.prefill import select_in_shares
+from glm_server.model.shards import Query, Shards
 from glm_server.model.step import Step, Stream
 from glm_server.model.weights import AttentionWeights, FeedForwardWeights, IndexerWeights
 
@@ -27,8 +29,14 @@ class Layer:
     attention: AttentionWeights
     indexer: IndexerWeights | None  # without one, the layer uses the last selection that was made
     feed_forward: FeedForwardWeights
+    routing: RoutingRule
+    shards: Shards | None  # if this rank holds only some of the attention cache
     # Weights to bring into L2 during each of the two all-reduces.
     prefetched: tuple[Sequence[Tensor], Sequence[Tensor]] = (), ()
+
+    def prepared(self, step: Step) -> Step:
+        """Once for all the layers."""
+        return self.shards.with_rows(step) if self.shards else step
 
     def __call__(self, stream: Stream, step: Step) -> Stream:
         for half, upcoming in zip((self.attend, self.mix), self.prefetched, strict=True):
@@ -50,22 +58,29 @@ class Layer:
             stream.hidden, stream.residual, own.norm, eps, probe
         )
         latents, norms = ops.linear(x, (own.q_a, own.kv_a)), (own.q_a_norm, own.kv_a_norm)
-        query_latent = ops.split_latents(latents, norms, eps, *rope, cache, step.slots)
+        rows = step.slots if step.shard_rows is None else step.shard_rows
+        query_latent = ops.split_latents(latents, norms, eps, *rope, cache, rows)
         queries = ops.linear(query_latent, (own.q_b, indexer.q_b) if indexer else (own.q_b,))
         queries, index_queries = queries[:, : own.q_b.rows], queries[:, own.q_b.rows :]
 
         selection, slots = stream.selection, stream.selected_slots
         if indexer and head_weights is not None:
             selection, slots = self._select(indexer, x, index_queries, head_weights, step), None
+        assert selection is not None, "the stage before hands on its selection"
         if slots is None:
-            assert selection is not None, "the stage before hands on its selection"
             slots = ops.locate(selection, step.slot_table, step.requests)
+            if self.shards:
+                slots = ops.own_rows(slots, self.shards.ranks.rank, self.shards.ranks.size)
 
         # The cache holds latents: k_b takes a query to their space, and v_b the result back.
         heads = queries.unflatten(1, (own.k_b.stack, -1))
         q_nope, q_rope = heads.split([config.qk_nope_head_dim, config.qk_rope_head_dim], dim=2)
         q_latent, scale = ops.per_head(q_nope, own.k_b), heads.shape[2] ** -0.5
-        values = ops.attend(q_latent, q_rope, *rope, cache, slots, scale, own.v_b)
+        if self.shards:
+            query = Query(q_latent, q_rope, selection, slots)
+            values = self.shards.attend(query, step, cache, own.v_b)
+        else:
+            values = ops.attend(q_latent, q_rope, *rope, cache, slots, scale, own.v_b)
         output = ops.linear(values.flatten(1), (own.output,))
         return Stream(output, residual, selection, slots)
 
@@ -95,14 +110,8 @@ class Layer:
         )
         if own.experts:
             assert logits is not None and own.router_bias is not None
-            routes = ops.route(logits, own.router_bias, routing_rule(config))
+            routes = ops.route(logits, own.router_bias, self.routing)
             output = ops.experts(x, *own.experts, *routes, config.routed_scaling_factor, own.shared)
-        else:
-            assert own.shared
-            output = ops.gated_mlp(x, *own.shared)
+        else:  # a narrow MLP leaves some ranks no share
+            output = ops.gated_mlp(x, *own.shared) if own.shared else torch.zeros_like(x)
         return replace(stream, hidden=output, residual=residual)
-
-
-def routing_rule(config: ModelConfig) -> RoutingRule:
-    choices = config.num_experts_per_tok
-    return RoutingRule(choices, config.n_group, config.topk_group, config.norm_topk_prob)

@@ -15,13 +15,16 @@ from glm_server.checkpoint.dimensions import ROPE
 from glm_server.checkpoint.model import GgufModel
 from glm_server.kernels.matrix import PackedMatrix
 from glm_server.kernels.ops import Ops
+from glm_server.kernels.routing_rule import RoutingRule
 from glm_server.model.collectives import Alone, Collectives
 from glm_server.model.decoder import Decoder, NextN, Vocabulary
 from glm_server.model.layer import Layer
 from glm_server.model.matrices import read_matrices
+from glm_server.model.shards import Shards
 from glm_server.model.weights import AttentionWeights, FeedForwardWeights, IndexerWeights, under
 from glm_server.planning.geometry import PAGE
 from glm_server.planning.placement import Placement, Storage, float_type, place, place_draft
+from glm_server.planning.shares import expert_pieces, head_share
 
 Advance = Callable[[int], None]
 
@@ -37,6 +40,7 @@ class Loader:
     # Given the bytes to read, it returns what to call with each count of bytes read.
     progress: Callable[[int], Advance] = lambda total: lambda count: None
     read: Callable[..., Iterator[tuple[Placement, tuple[PackedMatrix, ...]]]] = read_matrices
+    shard_ranks: Collectives = field(default_factory=Alone)  # that hold one cache between them
 
     def decoder(self, layers: range | None = None) -> Decoder:
         config = self.gguf.config
@@ -45,7 +49,7 @@ class Loader:
         embedding, head = (self._vocabulary(weights.get(name)) for name in ("embedding", "head"))
         if "norm" in weights:
             head = head or embedding  # when they are tied
-        own = [self._layer(under(weights, str(index)), index) for index in layers]
+        own = [self._layer(under(weights, str(index)), index, index) for index in layers]
         if is_on(PREFETCH_VARIABLE, default=False):
             own = [_prefetching(*pair) for pair in zip(own, [*own[1:], None], strict=True)]
         ends, overlaps = (weights.get("norm"), head), is_on(PREFILL_OVERLAP_VARIABLE, default=True)
@@ -54,25 +58,41 @@ class Loader:
     def next_n(self) -> NextN:
         """Its cache is its own, and so has one layer."""
         weights = self._read(place_draft(self.gguf, self.ranks.size, self.ranks.rank))
-        return NextN(self._layer(under(weights, "layer"), 0), **under(weights, "own"))
+        layer = self._layer(under(weights, "layer"), self.gguf.config.num_hidden_layers, 0)
+        return NextN(layer, **under(weights, "own"))
 
     def _vocabulary(self, matrix: PackedMatrix | None) -> Vocabulary | None:
         if matrix is None:
             return None
         return Vocabulary(self.ops, self.ranks, matrix, self.ranks.rank * matrix.rows, self.dtype)
 
-    def _layer(self, weights: Mapping[str, Any], cache_layer: int) -> Layer:
+    def _layer(self, weights: Mapping[str, Any], index: int, cache_layer: int) -> Layer:
         config, indexer = self.gguf.config, under(weights, "indexer")
+        block, cos_sin = f"blk.{index}.", rope_table(config.rope_theta, self.context, self.device)
         return Layer(
             config,
             self.ops,
             self.ranks,
-            rope_table(config.rope_theta, self.context, self.device),
+            cos_sin,
             cache_layer,
             AttentionWeights(**under(weights, "attention")),
             IndexerWeights(**indexer) if indexer else None,
             FeedForwardWeights(**under(weights, "feed_forward")),
+            self._routing(block),
+            self._shards(block, cos_sin) if self.shard_ranks.size > 1 else None,
         )
+
+    def _routing(self, block: str) -> RoutingRule:
+        config, ranks = self.gguf.config, self.ranks
+        choices = config.num_experts_per_tok
+        rule = RoutingRule(choices, config.n_group, config.topk_group, config.norm_topk_prob)
+        pieces = expert_pieces(self.gguf, block, ranks.size)
+        return replace(rule, pieces=pieces, ranks=ranks.size, rank=ranks.rank) if pieces else rule
+
+    def _shards(self, block: str, cos_sin: Tensor) -> Shards:
+        config, most = self.gguf.config, len(head_share(self.gguf, block, self.ranks.size, 0))
+        scale = (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5
+        return Shards(self.ops, self.shard_ranks, most, cos_sin, scale)
 
     def _read(self, placements: Sequence[Placement]) -> dict[str, Any]:
         advance = self.progress(sum(part.file_bytes for each in placements for part in each.slices))

@@ -43,4 +43,4 @@ def _scales(part: Slice, device: torch.device) -> torch.Tensor | None:
         return None
     stored = np.fromfile(scale.file, np.float32, scale.shape[0], offset=scale.offset)
     each = np.broadcast_to(stored, part.matrices_in_tensor)
-    return torch.tensor(each[part.matrices], device=device)
+    return torch.tensor(each[[part.corner(n)[0] for n in range(part.stack)]], device=device)

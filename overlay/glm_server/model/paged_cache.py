@@ -10,7 +10,7 @@ from glm_server.checkpoint.quant_types import round_up
 from glm_server.kernels.tools import samples
 from glm_server.model.decoder import Decoder
 from glm_server.model.step import Step
-from glm_server.planning.geometry import INDEX_PAGE_BYTES, PAGE
+from glm_server.planning.geometry import INDEX_PAGE_BYTES, PAGE, shard_page
 
 
 class PagedCache:
@@ -32,7 +32,8 @@ class PagedCache:
         pages, layers = self.slot_table.numel() // PAGE + 1, range(len(decoder.layers))[:buffers]
         exact = dtype == torch.float32
         width, kind = (PAGE * INDEX_DIM, dtype) if exact else (INDEX_PAGE_BYTES, torch.uint8)
-        self._latents = [samples.empty_latent_cache(pages * PAGE, dtype, device) for _ in layers]
+        rows = pages * shard_page(own.ranks.size if (own := decoder.layers[0].shards) else 1)
+        self._latents = [samples.empty_latent_cache(rows, dtype, device) for _ in layers]
         self._index_keys = [torch.zeros(pages, width, dtype=kind, device=device) for _ in layers]
 
     @property

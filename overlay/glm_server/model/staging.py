@@ -102,8 +102,9 @@ class _Buffer:
             self._whole_rows = np.empty(max(count * rows * stride, CHUNK_BYTES), np.uint8)
         whole = self._whole_rows[: count * rows * stride].reshape(count, rows, stride)
         _read_rows(chunk, whole)
-        start = tensor.type.row_bytes(chunk.slice.columns.start)
-        np.copyto(staged.numpy(), whole[:, :, start : start + width])
+        for matrix, source, target in zip(chunk.matrices, whole, staged.numpy(), strict=True):
+            start = tensor.type.row_bytes(chunk.slice.corner(matrix)[2])
+            np.copyto(target, source[:, start : start + width])
         return staged
 
 
@@ -112,7 +113,8 @@ def _read_rows(chunk: Chunk, into: np.ndarray) -> None:
     try:
         with Path(tensor.file).open("rb", buffering=0) as file:
             for matrix, rows in zip(chunk.matrices, into, strict=True):
-                row = part.matrices[matrix] * part.matrix_rows + part.rows.start + chunk.rows.start
+                source, first_row, _ = part.corner(matrix)
+                row = source * part.matrix_rows + first_row + chunk.rows.start
                 offset, rest = tensor.offset + row * into.shape[2], rows.reshape(-1).data
                 while rest:
                     if not (count := os.preadv(file.fileno(), [rest], offset)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -11,7 +12,7 @@ from torch import Tensor
 
 
 class Cache(Protocol):
-    """`kernels.caches` has the layouts."""
+    """`planning.geometry` has the layouts."""
 
     def latents(self, layer: int) -> Tensor: ...
 
@@ -27,10 +28,20 @@ class Step:
     max_length: int  # an upper bound on positions + 1
     cache: Cache
     is_prefill: bool = False  # and so in no CUDA graph
+    spans: Sequence[tuple[int, int]] = ()  # in a prefill, each request's tokens and its length
+    shard_rows: Tensor | None = None  # in place of `slots`, if the attention cache is sharded
 
     def of(self, tokens: slice) -> Step:
-        own = {name: getattr(self, name)[tokens] for name in ("positions", "slots", "requests")}
-        return replace(self, **own)
+        names = "positions", "slots", "requests", "shard_rows"
+        own: dict = {name: it[tokens] for name in names if (it := getattr(self, name)) is not None}
+        start, stop, _ = tokens.indices(len(self.positions))
+        ends = itertools.accumulate(count for count, _ in self.spans)
+        spans = [
+            (kept, length)
+            for (count, length), end in zip(self.spans, ends, strict=True)
+            if (kept := min(end, stop) - max(end - count, start)) > 0
+        ]
+        return replace(self, **own, spans=spans)
 
 
 @dataclass(frozen=True)

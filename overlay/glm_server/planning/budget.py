@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from glm_server.checkpoint.config import ModelConfig
 from glm_server.checkpoint.dimensions import LATENT, ROPE
 from glm_server.checkpoint.local import Model
-from glm_server.planning.geometry import PAGE, index_key_bytes, latent_bytes
+from glm_server.planning.geometry import PAGE, index_key_bytes, latent_bytes, shard_page
 from glm_server.planning.kernel_memory import INDEXER_SCRATCH_BYTES, MATMUL_SCRATCH_BYTES
 from glm_server.planning.sizes import GIB
 from glm_server.planning.weights import Weights, weights_of
 
 DRAFT_TOKENS = 4  # verified in one step: the last accepted, and three drafts
+EXCHANGED_TOKENS = 512  # whose queries the shards of a cache send each other at once
 SCORED_TOKENS = 256  # prompt tokens whose logits are held at once
 # For the driver, the CUDA context, NCCL and CUDA graphs; on a CPU, for a rank's process.
 GPU_RESERVE, CPU_RESERVE = 3 * GIB, GIB
@@ -33,6 +34,9 @@ class Workload:
     mtp: bool = False
     prefill_chunk: int = 8192
     requests: int = 128
+    shards: int | None = None
+    conversations: int = 1
+    may_use_fp8: bool = False  # if nothing else holds the conversations
 
     @property
     def item_bytes(self) -> int:
@@ -72,9 +76,9 @@ def budget_of(model: Model, load: Workload, tp: int, layers: range, memory: int)
         layers=layers,
         memory=memory,
         weights=weights_of(model, tp, layers, load.item_bytes, load.repacked),
-        latent_bytes_per_token=row * len(layers),
+        latent_bytes_per_token=-(-row * len(layers) * shard_page(load.shards or 1) // PAGE),
         index_bytes_per_token=key * sum(map(model.config.runs_indexer, layers)),
-        workspace=_workspace(model.config, load, tp),
+        workspace=_workspace(model.config, load, tp) + _exchanges(model.config, load, row),
         reserve=CPU_RESERVE if load.on_cpu else GPU_RESERVE,
     )
 
@@ -95,3 +99,13 @@ def _workspace(config: ModelConfig, load: Workload, tp: int) -> int:
     rope_table = 4 * ROPE * config.max_position_embeddings
     scratch = INDEXER_SCRATCH_BYTES + (0 if load.on_cpu else MATMUL_SCRATCH_BYTES)
     return activations + logits + slot_table + rope_table + scratch
+
+
+def _exchanges(config: ModelConfig, load: Workload, row: int) -> int:
+    """What shards send each other: queries and results, or one layer of a prompt's whole cache."""
+    if (shards := load.shards or 1) == 1:
+        return 0
+    tokens = max(EXCHANGED_TOKENS, load.requests * (DRAFT_TOKENS if load.mtp else 1))
+    queries = 8 * tokens * config.num_attention_heads * (LATENT + ROPE) * load.item_bytes
+    pages = -(-(load.context or config.max_position_embeddings) // PAGE)
+    return max(queries, pages * (shard_page(shards) * (shards + 1) * row + 32 * PAGE))

@@ -5,6 +5,9 @@ scale for each 128 of them, then the 64 rope values in bf16.
 
 Indexer: uint8 [pages, 64 * 132]: 64 keys of 128 e4m3 values, then one fp32 scale a key.
 For exact comparison it may be fp32 [pages, 64 * 128].
+
+With N shards, the attention part is divided among N ranks. The token at place p of its page belongs
+to shard p % N, so it keeps its owner when a page moves, and takes row p // N of that shard's page.
 """
 
 from glm_server.checkpoint.dimensions import INDEX_DIM, LATENT, ROPE
@@ -18,6 +21,11 @@ FP8_MIN_PEAK = 1e-10  # keeps the scale of a row of zeros above zero
 PAGE = 64  # tokens
 INDEX_KEY_BYTES = INDEX_DIM + 4
 INDEX_PAGE_BYTES = PAGE * INDEX_KEY_BYTES
+
+
+def shard_page(shards: int) -> int:
+    """The rows that one shard keeps for each page."""
+    return -(-PAGE // shards)
 
 
 def latent_bytes(item_bytes: int, *, fp8: bool = False) -> int:

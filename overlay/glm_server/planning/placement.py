@@ -13,6 +13,7 @@ from glm_server.checkpoint.model import GgufModel
 from glm_server.checkpoint.quant_types import QUANT_TYPES, QuantType, round_up
 from glm_server.checkpoint.scales import scale_of
 from glm_server.checkpoint.tensor_table import has_split_expansion
+from glm_server.planning.shares import expert_pieces, head_share, share, width_unit
 
 _VOCABULARY_PADDING = 64  # sglang's
 
@@ -33,6 +34,16 @@ class Slice:
     matrices: range = range(1)
     matrices_in_tensor: int = 1
     scale: TensorInfo | None = None  # one factor for the tensor, or one for each of its matrices
+    # If the matrices are cut up, `matrices` counts pieces. Each lies this far from the one before.
+    pieces: int = 1
+    piece_rows: int = 0
+    piece_columns: int = 0
+
+    def corner(self, index: int) -> tuple[int, int, int]:
+        """Of this slice's `index`-th matrix: the tensor's matrix, and the first row and column."""
+        matrix, piece = divmod(self.matrices[index], self.pieces)
+        row, column = piece * self.piece_rows, piece * self.piece_columns
+        return matrix, self.rows.start + row, self.columns.start + column
 
     @property
     def stack(self) -> int:
@@ -104,9 +115,6 @@ class _Cutter:
     block: str = ""  # of names in the file
     prefix: str = ""  # of targets
 
-    def share(self, size: int, start: int = 0) -> range:
-        return range(start + size // self.tp * self.rank, start + size // self.tp * (self.rank + 1))
-
     def whole(self, name: str) -> Slice:
         tensor = self.model.tensors[self.block + name]
         stack = tensor.shape[0] if "_exps" in name else 1
@@ -114,26 +122,28 @@ class _Cutter:
         scale = scale_of(tensor.name, self.model.tensors)
         return Slice(tensor, range(rows), range(tensor.shape[-1]), range(stack), stack, scale)
 
-    def rows(self, name: str, part: int = 0, parts: int = 1) -> Slice:
-        whole = self.whole(name)
-        size = len(whole.rows) // parts
-        return replace(whole, rows=self.share(size, part * size))
+    def rows(self, name: str, rows: range) -> Slice:
+        return replace(self.whole(name), rows=rows)
 
-    def columns(self, name: str) -> Slice:
-        whole = self.whole(name)
-        return replace(whole, columns=self.share(len(whole.columns)))
+    def columns(self, name: str, columns: range) -> Slice:
+        return replace(self.whole(name), columns=columns)
+
+    def of_heads(self, size: int) -> range:
+        """This rank's part of a dimension that has `size` for each head."""
+        own = head_share(self.model, self.block, self.tp, self.rank)
+        return range(own.start * size, own.stop * size)
 
     def heads(self, name: str) -> Slice:
         whole, heads = self.whole(name), self.model.config.num_attention_heads
         rows = range(len(whole.rows) // heads)
-        return replace(whole, rows=rows, matrices=self.share(heads), matrices_in_tensor=heads)
+        return replace(whole, rows=rows, matrices=self.of_heads(1), matrices_in_tensor=heads)
 
     def vocabulary(self, name: str) -> Slice:
         whole = self.whole(name)
         padded = round_up(len(whole.rows), _VOCABULARY_PADDING)
         if padded % self.tp:
             padded = round_up(len(whole.rows), _VOCABULARY_PADDING * self.tp)
-        return replace(whole, rows=self.share(padded))
+        return replace(whole, rows=share(padded, 1, self.tp, self.rank))
 
     def packed(self, target: str, *slices: Slice) -> Placement:
         return Placement(self.prefix + target, Storage.PACKED, slices)
@@ -148,13 +158,13 @@ def _layer(cut: _Cutter, config: ModelConfig, layer: int) -> Iterator[Placement]
         yield from _indexer(cut)
     yield cut.floats("feed_forward.norm", "ffn_norm.weight")
     if layer < config.first_k_dense_replace:
-        yield _feed_forward(cut, "shared", "")
+        yield from _feed_forward(cut, "shared", "")
         return
     yield cut.floats("feed_forward.router", "ffn_gate_inp.weight")
     yield cut.floats("feed_forward.router_bias", "exp_probs_b.bias")
-    yield _feed_forward(cut, "experts", "_exps")
+    yield from _feed_forward(cut, "experts", "_exps")
     if config.n_shared_experts:
-        yield _feed_forward(cut, "shared", "_shexp")
+        yield from _feed_forward(cut, "shared", "_shexp")
 
 
 def _attention(cut: _Cutter) -> Iterator[Placement]:
@@ -163,16 +173,19 @@ def _attention(cut: _Cutter) -> Iterator[Placement]:
     yield cut.packed("attention.kv_a", cut.whole("attn_kv_a_mqa.weight"))
     yield cut.floats("attention.q_a_norm", "attn_q_a_norm.weight")
     yield cut.floats("attention.kv_a_norm", "attn_kv_a_norm.weight")
-    yield cut.packed("attention.q_b", cut.rows("attn_q_b.weight"))
+    config = cut.model.config
+    queries = cut.of_heads(config.qk_nope_head_dim + config.qk_rope_head_dim)
+    yield cut.packed("attention.q_b", cut.rows("attn_q_b.weight", queries))
     if has_split_expansion(cut.block, cut.model.tensors):
         yield cut.packed("attention.k_b", cut.heads("attn_k_b.weight"))
         yield cut.packed("attention.v_b", cut.heads("attn_v_b.weight"))
     else:
-        both, size = cut.heads("attn_kv_b.weight"), cut.model.config.qk_nope_head_dim
+        both, size = cut.heads("attn_kv_b.weight"), config.qk_nope_head_dim
         keys = replace(both, rows=both.rows[:size])
         yield Placement(f"{cut.prefix}attention.k_b", Storage.TRANSPOSED, (keys,))
         yield cut.packed("attention.v_b", replace(both, rows=both.rows[size:]))
-    yield cut.packed("attention.output", cut.columns("attn_output.weight"))
+    values = cut.of_heads(config.v_head_dim)
+    yield cut.packed("attention.output", cut.columns("attn_output.weight", values))
 
 
 def _indexer(cut: _Cutter) -> Iterator[Placement]:
@@ -183,10 +196,19 @@ def _indexer(cut: _Cutter) -> Iterator[Placement]:
     yield cut.floats("indexer.head_weights", "indexer.proj.weight")
 
 
-def _feed_forward(cut: _Cutter, field: str, suffix: str) -> Placement:
-    fused = f"ffn_gate_up{suffix}.weight"
+def _feed_forward(cut: _Cutter, field: str, suffix: str) -> Iterator[Placement]:
+    gate, up, fused, down = (f"ffn_{it}{suffix}.weight" for it in ("gate", "up", "gate_up", "down"))
+    width, unit = len(cut.whole(down).columns), width_unit(cut.model, cut.block + down, cut.tp)
+    pieces = expert_pieces(cut.model, cut.block, cut.tp) if field == "experts" else None
+    if not (own := range(unit) if pieces else share(width, unit, cut.tp, cut.rank)):
+        return
     if cut.block + fused in cut.model.tensors:
-        gate, up = cut.rows(fused, 0, 2), cut.rows(fused, 1, 2)
+        parts = [cut.rows(fused, own), cut.rows(fused, range(width + own.start, width + own.stop))]
     else:
-        gate, up = cut.rows(f"ffn_gate{suffix}.weight"), cut.rows(f"ffn_up{suffix}.weight")
-    return cut.packed(f"feed_forward.{field}", gate, up, cut.columns(f"ffn_down{suffix}.weight"))
+        parts = [cut.rows(gate, own), cut.rows(up, own)]
+    last = cut.columns(down, own)
+    if pieces:
+        dealt = range(cut.rank, last.stack * pieces, cut.tp)
+        parts = [replace(it, matrices=dealt, pieces=pieces, piece_rows=unit) for it in parts]
+        last = replace(last, matrices=dealt, pieces=pieces, piece_columns=unit)
+    yield cut.packed(f"feed_forward.{field}", *parts, last)

@@ -5,13 +5,20 @@ from __future__ import annotations
 import bisect
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from glm_server.base.errors import Refusal
 from glm_server.checkpoint.local import Model
 from glm_server.planning.budget import Budget, Workload, budget_of
-from glm_server.planning.splits import check_drafting, check_split, possible_splits, spreads_evenly
+from glm_server.planning.geometry import PAGE
+from glm_server.planning.splits import (
+    check_drafting,
+    check_split,
+    possible_splits,
+    shard_counts,
+    spreads_evenly,
+)
 
 # With no --context: the least that counts as fitting, and what is worth a slower split.
 LEAST_CONTEXT, AMPLE_CONTEXT = 8192, 131_072
@@ -21,13 +28,25 @@ LEAST_CONTEXT, AMPLE_CONTEXT = 8192, 131_072
 class Plan:
     model: Model
     cards: tuple[int, ...]
-    load: Workload
+    load: Workload  # with the plan's choice of shards and cache type
     tp: int
     stages: tuple[Budget, ...]
+    asked: Workload
+
+    @property
+    def shards(self) -> int:
+        return self.load.shards or 1
 
     @property
     def pp(self) -> int:
         return len(self.stages)
+
+    @property
+    def flags(self) -> str:
+        """What it chose, as a user would give it."""
+        shards = f" --cache-shards {self.shards}" * (self.shards > 1)
+        fp8 = " --kv-cache-dtype fp8_e4m3" * (self.load.fp8_cache and not self.asked.fp8_cache)
+        return f"--tp {self.tp} --pp {self.pp}{shards}{fp8}"
 
     @property
     def max_tokens(self) -> int:
@@ -41,11 +60,16 @@ class Plan:
     @property
     def context(self) -> int:
         least = min(LEAST_CONTEXT, self.model.config.max_position_embeddings)
-        return self.load.context or max(self.longest_context, least)
+        each = self.max_tokens // self.load.conversations // PAGE * PAGE
+        return self.load.context or max(min(self.longest_context, each), least)
+
+    @property
+    def wanted_tokens(self) -> int:
+        return self.context * self.load.conversations
 
     @property
     def fits(self) -> bool:
-        return self.context <= self.max_tokens
+        return self.wanted_tokens <= self.max_tokens
 
     @property
     def conversations(self) -> int:
@@ -54,11 +78,11 @@ class Plan:
     @property
     def shortfall(self) -> int:
         """The bytes that the fullest card lacks."""
-        return max(0, *(stage.needed(self.context) - stage.memory for stage in self.stages))
+        return max(0, *(stage.needed(self.wanted_tokens) - stage.memory for stage in self.stages))
 
 
 def make_plan(model: Model, cards: Sequence[int], load: Workload) -> Plan:
-    """The most cards, then the widest tensor parallelism, that leave room for the context.
+    """The most cards, then the widest tensor parallelism, then the fewest shards, that leave room.
 
     `cards` lists equally many for each host, host by host.
     """
@@ -66,18 +90,35 @@ def make_plan(model: Model, cards: Sequence[int], load: Workload) -> Plan:
     if load.context and load.context > longest:
         cause = f"longer than the model's {longest:,} tokens"
         raise Refusal(f"--context {load.context}", cause, f"give at most {longest}")
-    goal = load.context or min(AMPLE_CONTEXT, longest)
-    plans = []
+    tried = []
+    for fp8 in [False, True] if load.may_use_fp8 else [load.fp8_cache]:
+        for plan in candidates(model, cards, load, fp8=fp8):
+            if plan.max_tokens >= goal_of(plan):
+                return plan
+            tried.append(plan)
+        best = max(tried, key=lambda plan: (plan.max_tokens, -plan.shortfall))
+        if best.fits:
+            break
+    return best
+
+
+def goal_of(plan: Plan) -> int:
+    """The tokens that are worth a slower configuration."""
+    ample = min(AMPLE_CONTEXT, plan.model.config.max_position_embeddings)
+    return (plan.load.context or ample) * plan.load.conversations
+
+
+def candidates(model: Model, cards: Sequence[int], load: Workload, *, fp8: bool) -> Iterator[Plan]:
+    """Every configuration that `load` allows, in the order of preference."""
     for tp, pp in _layouts(model, len(cards), load):
         if load.mtp:
             check_drafting(model, tp, pp)
         each, in_use = len(cards) // load.hosts, tp * pp // load.hosts
         used = [card for index, card in enumerate(cards) if index % each < in_use]
         memories = [min(used[stage * tp : (stage + 1) * tp]) for stage in range(pp)]
-        plans.append(Plan(model, tuple(cards), load, tp, _stages(model, load, tp, memories)))
-        if plans[-1].max_tokens >= goal:
-            return plans[-1]
-    return max(plans, key=lambda plan: (plan.max_tokens, -plan.shortfall))
+        for shards in shard_counts(model, tp, load.shards):
+            chosen = replace(load, shards=shards, fp8_cache=fp8)
+            yield Plan(model, tuple(cards), chosen, tp, _stages(model, chosen, tp, memories), load)
 
 
 def _layouts(model: Model, cards: int, load: Workload) -> list[tuple[int, int]]:
@@ -90,7 +131,13 @@ def _layouts(model: Model, cards: int, load: Workload) -> list[tuple[int, int]]:
         subject = f"--tp {load.tp or 1} --pp {load.pp or 1}"
         raise Refusal(subject, f"needs {asked} cards, of {cards}", "lower them, or leave them out")
     hosts, layouts = load.hosts, []
-    for tp in [load.tp] if load.tp else possible_splits(model):
+    widths = [load.tp] if load.tp else [n for n in possible_splits(model) if n <= cards]
+    if not (usable_widths := [tp for tp in widths if shard_counts(model, tp, load.shards)]):
+        counts = ", ".join(map(str, shard_counts(model, widths[-1], None)))
+        cause = f"must divide the cards that share a layer, and those are {widths[-1]}"
+        remedy = f"give one of {counts}, or a --tp that it divides"
+        raise Refusal(f"--cache-shards {load.shards}", cause, remedy)
+    for tp in usable_widths:
         most = min(cards // tp, layers)
         if load.pp or load.mtp:
             depths = [load.pp or 1]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from glm_server.planning.budget import Workload
+from glm_server.planning.geometry import PAGE
 from glm_server.planning.plan import Plan, make_plan
 from glm_server.planning.sizes import format_bytes
 
@@ -16,16 +17,17 @@ _OPTIONS = {
     "prefill_chunk": "--chunked-prefill-size",
     "requests": "--max-running-requests",
     "float32": "--dtype",
+    "shards": "--cache-shards",
 }
 
 
 def shortfall_of(plan: Plan) -> str:
     where = "of memory for a rank" if plan.load.on_cpu else "on the fullest card"
-    return f"{format_bytes(plan.shortfall)} short {where}, for {plan.context:,} tokens"
+    return f"{format_bytes(plan.shortfall)} short {where}, for {plan.wanted_tokens:,} tokens"
 
 
 def remedies_for(plan: Plan) -> list[str]:
-    load, unsplit = plan.load, replace(plan.load, tp=None, pp=None)
+    load, unsplit = plan.asked, replace(plan.asked, tp=None, pp=None, shards=None)
 
     def with_changes(changed: Workload, more_cards: int = 0) -> Plan:
         return make_plan(plan.model, plan.cards + (max(plan.cards),) * more_cards, changed)
@@ -37,12 +39,15 @@ def remedies_for(plan: Plan) -> list[str]:
             remedies.append(f"leaving out {flag}")
     if not load.fp8_cache and with_changes(replace(load, fp8_cache=True)).fits:
         remedies.append("an fp8 cache: --kv-cache-dtype fp8_e4m3")
-    if plan.longest_context >= _LEAST_WORTH_SERVING:
-        remedies.append(f"less context: --context {plan.longest_context}")
+    each = min(plan.longest_context, plan.max_tokens // load.conversations // PAGE * PAGE)
+    if each >= _LEAST_WORTH_SERVING:
+        remedies.append(f"less context: --context {each}")
+    if plan.conversations:
+        remedies.append(f"fewer conversations: --conversations {plan.conversations}")
     if load.on_cpu:
         remedies.append("GPUs: see `glm-server plan MODEL --gpus 4x96GiB`")
     elif unsplit != load and (other := with_changes(unsplit)).fits:
-        remedies.append(f"another split: --tp {other.tp} --pp {other.pp}")
+        remedies.append(f"another split: {other.flags}")
     elif load.hosts == 1:
         # Fewer cards than hold the weights are not worth planning.
         weights = sum(s.weights.bytes - s.weights.repeated for s in plan.stages) * plan.tp

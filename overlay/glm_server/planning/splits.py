@@ -8,14 +8,16 @@ from glm_server.base.errors import Refusal
 from glm_server.checkpoint.local import Model
 from glm_server.checkpoint.model import GgufModel
 from glm_server.checkpoint.tensor_table import check_nextn
+from glm_server.planning.shares import MOST_UNEVEN_RANKS, head_share
 
 _SCALE_BLOCK = 128  # of FP8 checkpoints, and what the NVFP4 kernels need
 
 
 def why_not_split(model: Model, tp: int) -> str | None:
     config = model.config
-    if config.num_attention_heads % tp:
-        return f"{config.num_attention_heads} attention heads do not divide by {tp}"
+    heads, is_gguf = config.num_attention_heads, isinstance(model, GgufModel)
+    if heads % tp and not (is_gguf and tp <= MOST_UNEVEN_RANKS):
+        return f"{heads} attention heads do not divide by {tp}"
     if tp > config.n_routed_experts:
         return f"sglang needs no more ranks than the {config.n_routed_experts} experts"
     if not isinstance(model, GgufModel):
@@ -27,9 +29,12 @@ def why_not_split(model: Model, tp: int) -> str | None:
             else None
         )
     for name, tensor in model.tensors.items():
-        splits_columns = ".ffn_down" in name or ".attn_output" in name
+        if name in model.skipped or not name.endswith(".weight"):
+            continue
+        if ".attn_output" in name and not head_share(model, name.partition("attn")[0], tp, tp - 1):
+            return f"its {heads} attention heads do not make {tp} runs of whole quantized blocks"
         columns, quant = tensor.shape[-1], tensor.type
-        if splits_columns and name not in model.skipped and columns % (tp * quant.block_weights):
+        if tp > MOST_UNEVEN_RANKS and ".ffn_down" in name and columns % (tp * quant.block_weights):
             return f"the {columns} columns of {name} are not {tp} runs of whole {quant.name} blocks"
     return None
 
@@ -57,6 +62,16 @@ def check_drafting(model: Model, tp: int, pp: int) -> None:
     if isinstance(model, GgufModel):
         check_nextn(model.files[0], model.tensors, model.config)
         check_split(replace(model, skipped={}), tp)
+
+
+def shard_counts(model: Model, tp: int, wanted: int | None) -> list[int]:
+    """The numbers of cache shards to try at `tp`, fewest first."""
+    if not isinstance(model, GgufModel):
+        if (wanted or 1) > 1:
+            cause = "works only in glm-server's own decoder, which serves GGUF files"
+            raise Refusal(f"--cache-shards {wanted}", cause, "leave it out, or serve a GGUF")
+        return [1]
+    return [n for n in range(1, tp + 1) if tp % n == 0 and wanted in (None, n)]
 
 
 def spreads_evenly(tp: int, pp: int, hosts: int) -> bool:

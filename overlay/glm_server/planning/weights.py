@@ -1,7 +1,8 @@
-"""The bytes of weights that one rank holds."""
+"""The bytes of weights that the fullest rank holds."""
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from dataclasses import dataclass
@@ -20,8 +21,11 @@ _KEPT_IN_FLOAT32 = re.compile(r"weights_proj|k_norm|correction_bias")
 class Weights:
     bytes: int
     repeated: int  # the part of them that every rank of a stage holds too
+    experts: int  # the part in routed experts
+    embedding: int
 
 
+@functools.lru_cache(4096)
 def weights_of(model: Model, tp: int, layers: range, item_bytes: int, repacked: bool) -> Weights:
     """`item_bytes` is the size of the model's dtype; the Triton kernels hold weights `repacked`.
 
@@ -31,13 +35,14 @@ def weights_of(model: Model, tp: int, layers: range, item_bytes: int, repacked: 
         trunk = range(layers.start, min(layers.stop, model.config.num_hidden_layers))
         draft = place_draft(model, tp) if trunk != layers else []
         parts = [
-            (_placed_bytes(placement, item_bytes, repacked), _is_whole(placement))
+            (placement.target, _placed_bytes(placement, item_bytes, repacked), _is_whole(placement))
             for placement in place(model, tp, 0, trunk) + draft
         ]
     else:
         parts = _stored_parts(model, tp, layers, item_bytes)
-    repeated = sum(size for size, whole in parts if whole) if tp > 1 else 0
-    return Weights(sum(size for size, _ in parts), repeated)
+    repeated = sum(size for _, size, whole in parts if whole) if tp > 1 else 0
+    sizes = (sum(size for name, size, _ in parts if kind in name) for kind in (".experts", "embed"))
+    return Weights(sum(size for _, size, _ in parts), repeated, *sizes)
 
 
 def _placed_bytes(placement: Placement, item_bytes: int, repacked: bool) -> int:
@@ -64,7 +69,7 @@ def _is_whole(placement: Placement) -> bool:
 
 def _stored_parts(
     model: SafetensorsModel, tp: int, layers: range, item_bytes: int
-) -> list[tuple[int, bool]]:
+) -> list[tuple[str, int, bool]]:
     """sglang's own loader places these; this follows its rules by tensor name."""
     parts = []
     for layer in layers:
@@ -77,5 +82,5 @@ def _stored_parts(
             if name.endswith("kv_b_proj.weight"):
                 size += values * item_bytes  # and again, absorbed
             whole = not (tensor.shape and _SPLIT.search(name))
-            parts.append((size if whole else size // tp, whole))
+            parts.append((name, size if whole else size // tp, whole))
     return parts

@@ -47,7 +47,7 @@ class Machine:
         if self.gpus:
             each = min(map(len, hosts))
             return make_plan(model, [card for host in hosts for card in host[:each]], load)
-        tp = load.tp or 1
+        tp = load.tp or load.shards or 1
         each = -(-tp * (load.pp or 1) // load.hosts) if load.pp or tp % load.hosts == 0 else tp
         shares = [ram // each for (ram,) in hosts for _ in range(each)]
         return make_plan(model, shares, replace(load, tp=tp, on_cpu=True))

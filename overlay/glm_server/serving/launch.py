@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from glm_server.checkpoint.model import GgufModel
@@ -58,8 +58,14 @@ class Launch:
     def pool_tokens(self) -> int | None:
         """None leaves it to sglang, when a plan that does not fit was forced."""
         load = self.plan.load
-        usable = max(self.context, _CPU_CONTEXT) if load.on_cpu else self.context * load.requests
+        wanted = self.context * load.conversations
+        usable = max(wanted, _CPU_CONTEXT if load.on_cpu else self.context * load.requests)
         return min(self.plan.max_tokens, -(-usable // PAGE) * PAGE) if self.plan.fits else None
+
+    @property
+    def tier_tokens(self) -> int:
+        size = self.settings.ram_cache_bytes
+        return size and tier_tokens(self.plan, self.pool_tokens or self.context, size)
 
     @property
     def warm_up(self) -> list[int]:
@@ -111,9 +117,8 @@ class Launch:
         # towards the chunk, and with less than a page left no prompt would be admitted.
         if load.prefill_chunk - load.requests >= PAGE:
             words.append("--enable-mixed-chunk")
-        if tier_bytes := self.settings.ram_cache_bytes:
-            pool = self.pool_tokens or self.context
-            words += tier_flags(tier_tokens(plan, pool, tier_bytes) / pool)
+        if self.tier_tokens:
+            words += tier_flags(self.tier_tokens / (self.pool_tokens or self.context))
         # -P keeps the working directory's files from shadowing modules.
         engine = [sys.executable, "-P", "-m", "glm_server.engine.launch"]
         return [*engine, *words, *_SERVICE_FLAGS, *self.sglang_flags]
@@ -124,8 +129,9 @@ class Launch:
             f"{RENDEZVOUS_SCHEME}://{self._rendezvous}",
             f"file://{scratch}/rendezvous",
         )
+        shards = plan.shards if plan.shards > 1 else None
         environment = {
-            **self.settings.as_environment(),
+            **replace(self.settings, cache_shards=shards).as_environment(),
             "SGLANG_LOGPROB_CHUNK_SIZE": str(SCORED_TOKENS),
             # A grammar can rule out every token, and sampling from none would end the server.
             "SGLANG_SANITIZE_NAN_LOGITS": "1",

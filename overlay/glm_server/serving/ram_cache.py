@@ -13,7 +13,7 @@ _PER_PROCESS = 3 * GIB  # an allowance, for each rank and for the HTTP server
 
 
 def tier_tokens(plan: Plan, pool_tokens: int, size: int) -> int:
-    """The tokens that `size` bytes on each host hold. Every rank keeps a copy of its own."""
+    """The tokens that `size` bytes on each host hold. Every rank keeps what its card would."""
     ranks = [stage.cache_bytes_per_token for stage in plan.stages for _ in range(plan.tp)]
     per_token = max(ranks) * len(ranks) // plan.load.hosts
     if size // per_token <= pool_tokens:

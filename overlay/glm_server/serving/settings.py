@@ -34,6 +34,8 @@ class Settings:
     tp: int | None = None
     pp: int | None = None
     context: str | None = None
+    conversations: int | None = None
+    cache_shards: int | None = None
     kv_cache_dtype: str = "auto"
     mtp: bool = False
     ram_cache: str | None = None
@@ -79,6 +81,9 @@ class Settings:
             prefill_chunk=self.chunked_prefill_size,
             requests=self.max_running_requests,
             mtp=self.mtp,
+            shards=self.cache_shards,
+            conversations=self.conversations or 1,
+            may_use_fp8=bool(self.conversations) and cache == "auto" and not float32,
         )
 
     def _chosen(self) -> dict[str, object]:

@@ -97,7 +97,7 @@ class Start:
     def _supervise(self, launch: Launch, links: list[Link]) -> int:
         settings, command, name = self._settings, launch.command(), Path(self._model.files[0]).name
         name = "the demo, a tiny model that recites" if self._is_demo else name
-        split = f"--tp {launch.plan.tp} --pp {launch.plan.pp} --context {launch.context}"
+        split = f"{launch.plan.flags} --context {launch.context}"
         say(f"Starting {name} on {self._machine}: {split}")
         set_patched(True)
         if self._machine.gpus:

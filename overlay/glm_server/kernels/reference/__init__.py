@@ -5,6 +5,9 @@ It reads indices on the host, so it cannot be captured in a CUDA graph.
 
 from glm_server.kernels.reference.attention import (
     attend,
+    attend_in_part,
+    merge_heads,
+    own_rows,
     sparse_attention,
     split_latents,
     store_latent,
@@ -28,6 +31,7 @@ __all__ = [
     "add_norm",
     "allocate",
     "attend",
+    "attend_in_part",
     "dequantize",
     "embed",
     "experts",
@@ -35,6 +39,8 @@ __all__ = [
     "gated_mlp",
     "linear",
     "locate",
+    "merge_heads",
+    "own_rows",
     "per_head",
     "prefetch",
     "route",

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -11,7 +13,7 @@ from glm_server.kernels.matrix import PackedMatrix
 from glm_server.kernels.reference.fp8 import from_fp8, to_fp8
 from glm_server.kernels.reference.rope import rotate
 from glm_server.kernels.reference.weights import per_head
-from glm_server.planning.geometry import FP8_GROUP, FP8_ROPE_START
+from glm_server.planning.geometry import FP8_GROUP, FP8_ROPE_START, PAGE, shard_page
 
 _GATHERED_ROWS = 1 << 15
 
@@ -54,7 +56,14 @@ def read_latent(cache: Tensor, slots: Tensor) -> Tensor:
 def sparse_attention(
     q_latent: Tensor, q_rope: Tensor, cache: Tensor, slots: Tensor, scale: float
 ) -> Tensor:
+    return _weighed_attention(q_latent, q_rope, cache, slots, scale)[0]
+
+
+def _weighed_attention(
+    q_latent: Tensor, q_rope: Tensor, cache: Tensor, slots: Tensor, scale: float
+) -> tuple[Tensor, Tensor]:
     output = q_latent.new_empty(q_latent.shape)
+    log_sums = q_latent.new_empty(q_latent.shape[:2], dtype=torch.float32)
     step = max(1, _GATHERED_ROWS // slots.shape[1])
     for start in range(0, len(slots), step):
         beat()
@@ -65,7 +74,8 @@ def sparse_attention(
         scores = (queries @ rows.mT * scale).masked_fill_(absent[:, None], -torch.inf)
         weights = scores.softmax(-1).masked_fill_(absent[:, None], 0)
         output[tokens] = weights @ rows[..., :LATENT]
-    return output
+        log_sums[tokens] = (scores.logsumexp(-1) / math.log(2)).clamp(min=-1e30)
+    return output, log_sums
 
 
 def attend(
@@ -78,5 +88,29 @@ def attend(
     scale: float,
     values: PackedMatrix,
 ) -> Tensor:
+    whole, _ = attend_in_part(q_latent, q_rope, cos_sin, positions, cache, slots, scale)
+    return per_head(whole, values)
+
+
+def attend_in_part(
+    q_latent: Tensor,
+    q_rope: Tensor,
+    cos_sin: Tensor,
+    positions: Tensor,
+    cache: Tensor,
+    slots: Tensor,
+    scale: float,
+) -> tuple[Tensor, Tensor]:
     q_rope = rotate(q_rope.float(), cos_sin[positions, None]).to(q_rope.dtype)
-    return per_head(sparse_attention(q_latent, q_rope, cache, slots, scale), values)
+    return _weighed_attention(q_latent, q_rope, cache, slots, scale)
+
+
+def merge_heads(parts: Tensor, log_sums: Tensor, values: PackedMatrix) -> Tensor:
+    weights = (log_sums * math.log(2)).softmax(2)
+    return per_head((parts * weights[..., None]).sum(2).to(parts.dtype), values)
+
+
+def own_rows(slots: Tensor, shard: int, shards: int) -> Tensor:
+    is_own = (slots >= 0) & (slots % PAGE % shards == shard)
+    rows = (slots // PAGE * shard_page(shards) + slots % PAGE // shards).where(is_own, -1)
+    return rows.gather(1, (~is_own).argsort(dim=1, stable=True))

@@ -19,7 +19,10 @@ def route(logits: Tensor, bias: Tensor, rule: RoutingRule) -> tuple[Tensor, Tens
     weights = chances.gather(1, ids)
     if rule.normalized:
         weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
-    return ids.int(), weights
+    first = (ids * rule.pieces + rule.ranks - 1 - rule.rank) // rule.ranks
+    own = first[..., None] + torch.arange(rule.own_pieces, device=ids.device)
+    is_its = (own * rule.ranks + rule.rank) // rule.pieces == ids[..., None]
+    return own.where(is_its, -1).flatten(1).int(), weights.repeat_interleave(rule.own_pieces, 1)
 
 
 def _best_first(merits: Tensor) -> Tensor:

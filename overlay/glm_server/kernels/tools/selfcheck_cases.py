@@ -162,6 +162,18 @@ def _attention_cases(cache_dtype: torch.dtype, topk: int, device: torch.device) 
             q_latent, query[..., LATENT:], cos_sin, at.flip(0), cache, slots, 1 / 16, values
         )
 
+    def in_shards(ops: Ops, query: Tensor, slots: Tensor) -> Tensor:
+        both, at = query.split(LATENT, dim=2), torch.arange(len(query), device=device)
+        parts = [
+            ops.attend_in_part(*both, cos_sin, at, cache, ops.own_rows(slots, shard, 3), 1 / 16)
+            for shard in range(3)
+        ]
+        results, log_sums = (torch.stack(each, 2) for each in zip(*parts, strict=True))
+        return ops.merge_heads(results, log_sums, stacks[query.shape[1]][1](ops))
+
+    for tokens in (1, 40) if device.type == "cuda" else (1,):
+        name = f"attention in shards {kind}, {tokens} tokens"
+        yield Case(name, functools.partial(queries, tokens, 8), in_shards, _TWO_MATMULS)
     yield Case(f"store_latent {kind}", rows, store, 0)
     yield Case(f"split_latents {kind}", rows, split, _ROUNDED_ONCE)
     for tokens, heads in (1, 8), (5, 16), *([(40, 8), (600, 8)] if device.type == "cuda" else []):

@@ -1,6 +1,11 @@
 """`Ops` in Triton: compiled on a GPU, interpreted on a CPU."""
 
-from glm_server.kernels.triton_ops.attention import attend, sparse_attention
+from glm_server.kernels.triton_ops.attention import (
+    attend,
+    attend_in_part,
+    merge_heads,
+    sparse_attention,
+)
 from glm_server.kernels.triton_ops.cache_writes import split_latents, store_index_keys, store_latent
 from glm_server.kernels.triton_ops.indexer import locate, select_keys
 from glm_server.kernels.triton_ops.matmul import gated_mlp, linear, per_head
@@ -9,12 +14,14 @@ from glm_server.kernels.triton_ops.norms import add_norm
 from glm_server.kernels.triton_ops.prefetching import prefetch
 from glm_server.kernels.triton_ops.repack import allocate, fill
 from glm_server.kernels.triton_ops.router import route
+from glm_server.kernels.triton_ops.shards import own_rows
 from glm_server.kernels.triton_ops.unpack import dequantize, embed
 
 __all__ = [
     "add_norm",
     "allocate",
     "attend",
+    "attend_in_part",
     "dequantize",
     "embed",
     "experts",
@@ -22,6 +29,8 @@ __all__ = [
     "gated_mlp",
     "linear",
     "locate",
+    "merge_heads",
+    "own_rows",
     "per_head",
     "prefetch",
     "route",

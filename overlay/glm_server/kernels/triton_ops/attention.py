@@ -65,6 +65,31 @@ def attend(
     return per_head(_merged(parts, log_sums, q_latent.dtype), values)
 
 
+def attend_in_part(
+    q_latent: Tensor,
+    q_rope: Tensor,
+    cos_sin: Tensor,
+    positions: Tensor,
+    cache: Tensor,
+    slots: Tensor,
+    scale: float,
+) -> tuple[Tensor, Tensor]:
+    rope = cos_sin, positions.contiguous()
+    parts, log_sums = _in_splits(q_latent, q_rope, rope, cache, slots, scale, False, weighed=True)
+    assert log_sums is not None
+    if log_sums.shape[2] == 1:
+        return parts[:, :, 0], log_sums[:, :, 0]
+    totals = log_sums.new_empty(log_sums.shape[:2])
+    return _merged(parts, log_sums, q_latent.dtype, totals), totals
+
+
+def merge_heads(parts: Tensor, log_sums: Tensor, values: PackedMatrix) -> Tensor:
+    parts, log_sums = parts.contiguous(), log_sums.contiguous()
+    if len(parts) <= _MOST_FUSED_TOKENS:
+        return merged_per_head(parts, log_sums, values)
+    return per_head(_merged(parts, log_sums, parts.dtype), values)
+
+
 def _in_splits(
     q_latent: Tensor,
     q_rope: Tensor,
@@ -73,6 +98,7 @@ def _in_splits(
     slots: Tensor,
     scale: float,
     fused: bool,
+    weighed: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """Attention over each share of the keys, [T, H, splits, 512], and the log of its weight."""
     (tokens, heads, _), topk = q_latent.shape, slots.shape[1]
@@ -86,7 +112,8 @@ def _in_splits(
     splits = triton.cdiv(topk, share)
     dtype = q_latent.dtype if fused or splits == 1 else torch.float32
     parts = q_latent.new_empty(tokens, heads, splits, LATENT, dtype=dtype)
-    log_sums = parts.new_empty(tokens, heads, splits, dtype=torch.float32) if splits > 1 else None
+    weighed = weighed or splits > 1
+    log_sums = parts.new_empty(tokens, heads, splits, dtype=torch.float32) if weighed else None
     launch(
         sparse_attention_kernel,
         (programs * splits,),
@@ -104,12 +131,14 @@ def _in_splits(
     return parts, log_sums
 
 
-def _merged(parts: Tensor, log_sums: Tensor | None, dtype: torch.dtype) -> Tensor:
+def _merged(
+    parts: Tensor, log_sums: Tensor | None, dtype: torch.dtype, totals: Tensor | None = None
+) -> Tensor:
     if log_sums is None:
         return parts[:, :, 0]
     tokens, heads, splits = log_sums.shape
     out = parts.new_empty(tokens, heads, LATENT, dtype=dtype)
     width = LATENT if target_of(out.device).interpreted else 128
     grid, most = (tokens * heads, LATENT // width), 16 if splits <= 16 else _MOST_SPLITS
-    launch(merge_splits_kernel, grid, parts, log_sums, out, splits, MOST=most, WIDTH=width)
+    launch(merge_splits_kernel, grid, parts, log_sums, out, totals, splits, MOST=most, WIDTH=width)
     return out

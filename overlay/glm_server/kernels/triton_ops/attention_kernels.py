@@ -188,6 +188,7 @@ def merge_splits_kernel(
     parts: tl.tensor,
     log_sums: tl.tensor,
     out: tl.tensor,
+    totals: tl.tensor,
     splits: tl.tensor,
     MOST: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -200,5 +201,7 @@ def merge_splits_kernel(
     values = tl.load(parts + part[:, None] * 512 + column[None, :], split[:, None] < splits, 0.0)
     log_sum = tl.load(log_sums + part, split < splits, float("-inf"))
     weights = tl.exp2(log_sum - tl.max(log_sum))
-    merged = tl.sum(values * weights[:, None], 0) / tl.sum(weights)
+    merged = tl.sum(widen(values) * weights[:, None], 0) / tl.sum(weights)
     tl.store(out + head * 512 + column, narrow(merged, out.dtype.element_ty))
+    if totals is not None:
+        tl.store(totals + head, tl.max(log_sum) + tl.log2(tl.sum(weights)), tl.program_id(1) == 0)

@@ -82,7 +82,7 @@ def _singly(
         **tile.options,
     )
     tile = tile_table.for_experts("route_down", ids.numel(), (down,), (shared or ())[2:])
-    tile = replace(tile, warps=triton.next_power_of_2(choices))
+    tile = replace(tile, warps=triton.next_power_of_2(choices) if choices <= 16 else 8)
     launch(
         down_and_sum_kernel,
         (tokens * triton.cdiv(down.rows, 16 * tile.repeats),),

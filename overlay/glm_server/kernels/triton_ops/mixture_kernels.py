@@ -162,22 +162,27 @@ def down_and_sum_kernel(
         prefetch_block(shared, zero, block, SHARED, ROWS, SHARED_COLUMNS, SHARED_TILE, OVERLAP)
     await_inputs(OVERLAP)
     expert_ids, route_weights = expert_ids + token * CHOICES, route_weights + token * CHOICES
-    expert = tl.maximum(tl.load(expert_ids + warp, warp < CHOICES, 0), 0)
-    strip = strip_at(data, expert, block * TILE.repeats + repeat, FORMAT, ROWS, COLUMNS)
-    choice = tl.arange(0, TILE.warps)[:, None, None]
-    chosen = tl.load(expert_ids + choice, choice < CHOICES, -1)
-    weight = tl.where(chosen >= 0, tl.load(route_weights + choice, choice < CHOICES) * scale, 0.0)
-    weight = scaled(weight, book, tl.maximum(chosen, 0), FORMAT)
-    x_choice, place, _ = input_ids(TILE, True)
-    x += (token * CHOICES + x_choice) * COLUMNS
-    present = (tl.load(expert_ids + x_choice, x_choice < CHOICES, -1) >= 0) & (place == 0)
-    result = multiply(x, present, strip, book, FORMAT, strip, None, None, COLUMNS, TILE)
-    result *= weight
+    result = tl.full([TILE.warps, height, TILE.tokens], 0, tl.float32)
+    x_warp, place, _ = input_ids(TILE, True)
+    for first in range(0, CHOICES, TILE.warps):
+        expert = tl.maximum(tl.load(expert_ids + first + warp, first + warp < CHOICES, 0), 0)
+        strip = strip_at(data, expert, block * TILE.repeats + repeat, FORMAT, ROWS, COLUMNS)
+        choice, x_choice = first + tl.arange(0, TILE.warps)[:, None, None], first + x_warp
+        chosen = tl.load(expert_ids + choice, choice < CHOICES, -1)
+        weight = tl.where(
+            chosen >= 0, tl.load(route_weights + choice, choice < CHOICES) * scale, 0.0
+        )
+        weight = scaled(weight, book, tl.maximum(chosen, 0), FORMAT)
+        inputs = x + (token * CHOICES + x_choice) * COLUMNS
+        present = (tl.load(expert_ids + x_choice, x_choice < CHOICES, -1) >= 0) & (place == 0)
+        result += weight * multiply(
+            inputs, present, strip, book, FORMAT, strip, None, None, COLUMNS, TILE
+        )
     if SHARED is not None:
-        strip = strip_at(shared, zero, block * TILE.repeats + repeat, SHARED, ROWS, SHARED_COLUMNS)
+        own = strip_at(shared, zero, block * TILE.repeats + repeat, SHARED, ROWS, SHARED_COLUMNS)
         shared_x += token * SHARED_COLUMNS + 0 * place
         # fmt: off
-        common = multiply(shared_x, place == 0, strip, shared_book, SHARED, strip, None, None,
+        common = multiply(shared_x, place == 0, own, shared_book, SHARED, own, None, None,
                           SHARED_COLUMNS, SHARED_TILE)
         # fmt: on
         result += scaled(common, shared_book, zero, SHARED)

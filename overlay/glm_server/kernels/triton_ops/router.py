@@ -18,8 +18,8 @@ _DROPPED, _TAKEN = tl.constexpr(-0x7FFFFFFF), tl.constexpr(-0x80000000)
 
 def route(logits: Tensor, bias: Tensor, rule: RoutingRule) -> tuple[Tensor, Tensor]:
     tokens, experts = logits.shape
-    ids = logits.new_empty(tokens, rule.choices, dtype=torch.int32)
-    weights = logits.new_empty(tokens, rule.choices)
+    ids = logits.new_empty(tokens, rule.choices * rule.own_pieces, dtype=torch.int32)
+    weights = logits.new_empty(ids.shape)
     some = 256 if target_of(logits.device).interpreted else 1
     launch(
         route_kernel,
@@ -88,5 +88,9 @@ def route_kernel(
     if RULE.normalized:
         chances /= tl.sum(tl.where(places >= 0, chances, 0.0), 1, keep_dims=True) + 1e-20
     route, inside = token * RULE.choices + places, inside & (places >= 0)
-    tl.store(ids + route, expert.broadcast_to(ranks.shape), inside)
-    tl.store(weights + route, chances, inside)
+    first = (expert * RULE.pieces + (RULE.ranks - 1 - RULE.rank)) // RULE.ranks
+    for piece in tl.static_range(tl.constexpr(RULE.own_pieces)):
+        is_its = ((first + piece) * RULE.ranks + RULE.rank) // RULE.pieces == expert
+        own = tl.where(is_its, first + piece, -1).broadcast_to(ranks.shape)
+        tl.store(ids + route * RULE.own_pieces + piece, own, inside)
+        tl.store(weights + route * RULE.own_pieces + piece, chances, inside)

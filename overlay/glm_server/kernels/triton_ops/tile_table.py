@@ -82,7 +82,7 @@ def for_merging(splits: int, stack: PackedMatrix) -> Tile:
 
 def takes_routes_singly(x: Tensor, choices: int) -> bool:
     """A few tokens seldom share an expert, so sorting their routes costs more than it saves."""
-    return len(x) <= (2 if target_of(x.device).interpreted else 8) and choices <= 16
+    return len(x) <= (2 if target_of(x.device).interpreted else 8) and choices <= 32
 
 
 def for_experts(

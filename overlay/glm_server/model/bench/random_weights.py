@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -30,7 +29,7 @@ def _blocks(
         value = float(tensor.name.endswith("weight"))
         return torch.full((1, 1, columns), value, device=device).view(torch.uint8)
     if "_exps" in tensor.name:
-        stack = math.gcd(stack, _DISTINCT_EXPERTS)
+        stack = min(stack, _DISTINCT_EXPERTS)
     return samples.random_blocks(tensor.type, stack, rows, columns, device)
 
 
@@ -60,7 +59,7 @@ def random_matrices(
         ops.fill(matrix, 0, 0, blocks)
         first, *repeats = matrix.data.split(len(blocks))
         for repeat in repeats:
-            repeat.copy_(first)
+            repeat.copy_(first[: len(repeat)])
         return matrix
 
     for placement in placements:

@@ -48,6 +48,7 @@ class Report:
     def title(self) -> str:
         setup = self.setup
         share = f"one rank of TP {setup['tp']}, no collectives" if setup["tp"] > 1 else "whole"
+        share += f", {setup['shards']} cache shards" * (setup["shards"] > 1)
         size = "toy" if setup["toy"] else "GLM-5.2"
         return f"{setup['layers']} {size} layers ({share}), {setup['mix']} mix, {setup['card']}"
 

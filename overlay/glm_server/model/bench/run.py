@@ -83,7 +83,7 @@ def _blueprint(settings: Settings, device: torch.device) -> Blueprint:
             whole.as_toy(),
             layers=settings.layers or 8,
             dense_layers=0,
-            expert_width=256 * settings.tp,
+            expert_width=256 * (1 << (settings.tp - 1).bit_length()),
         )
     free = torch.cuda.mem_get_info(device)[0]
     # Splitting leaves a little of each layer on every rank.
@@ -117,6 +117,7 @@ def _setup(settings: Settings, gguf: GgufModel, device: torch.device) -> dict[st
         repacked=on_gpu,
         prefill_chunk=settings.prompt,
         requests=max(settings.batches),
+        shards=settings.shards,
     )
     budget = budget_of(gguf, load, settings.tp, range(layers), 0)
     return {
@@ -124,7 +125,7 @@ def _setup(settings: Settings, gguf: GgufModel, device: torch.device) -> dict[st
         "torch": torch.__version__,
         "triton": triton.__version__,
         **ceilings(device),
-        **{name: getattr(settings, name) for name in ("mix", "tp", "toy")},
+        **{name: getattr(settings, name) for name in ("mix", "tp", "shards", "toy")},
         "layers": layers,
         "collectives": False,
         "planned_bytes": budget.weights.bytes + budget.workspace,
@@ -137,6 +138,7 @@ def _time_ours(
     ops = load_ops("triton" if device.type == "cuda" else "torch")
     longest = max(case.context for case in settings.cases)
     loader = Loader(gguf, ops, device, torch.bfloat16, longest, Alone(settings.tp))
+    loader = replace(loader, shard_ranks=Alone(settings.shards))
     decoder = (loader if settings.llama_cpp else replace(loader, read=random_matrices)).decoder()
     cases = [case for case in settings.cases if steps.fits(case, device)]
     report.skipped = {str(c): "its cache does not fit" for c in settings.cases if c not in cases}

@@ -36,6 +36,7 @@ class Settings:
     scratch: Path | None = None
     out: Path | None = None
     toy: bool = False
+    shards: int = 1
 
     @property
     def cases(self) -> list[Case]:

@@ -54,9 +54,8 @@ def _work(decoder: Decoder, case: Case, cache: PagedCache) -> _Work:
     each = torch.arange(case.tokens, device=device)
     if case.batch:
         return _Work(ids, cache.step(each, torch.full_like(each, case.context - 1)), slice(None))
-    return _Work(
-        ids, replace(cache.step(torch.zeros_like(each), each), is_prefill=True), slice(-1, None)
-    )
+    step, spans = cache.step(torch.zeros_like(each), each), [(case.tokens, case.tokens)]
+    return _Work(ids, replace(step, is_prefill=True, spans=spans), slice(-1, None))
 
 
 def _launches(decoder: Decoder, work: _Work) -> list[Launch]:

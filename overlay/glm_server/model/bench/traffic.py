@@ -25,7 +25,7 @@ class _CountingExperts:
 
     def route(self, *arguments: Any) -> tuple[Tensor, Tensor]:
         ids, weights = self._ops.route(*arguments)
-        self.used.update(ids.unique().tolist())
+        self.used.update(ids[ids >= 0].unique().tolist())
         return ids, weights
 
 
@@ -45,7 +45,8 @@ def least_bytes(decoder: Decoder, step: Step, run: Callable[[Decoder], object]) 
         if experts := layer.feed_forward.experts:
             total += sum(_sizes(experts)) * len(counter.used) // experts[0].stack
         rows = (n if step.is_prefill else min(n, layer.config.index_topk) for n in lengths.values())
-        total += sum(rows) * step.cache.latents(layer.cache_layer)[0].nbytes
+        shards = layer.shards.ranks.size if layer.shards else 1
+        total += sum(rows) * step.cache.latents(layer.cache_layer)[0].nbytes // shards
         total += sum(lengths.values()) * INDEX_PAGE_BYTES // PAGE if layer.indexer else 0
     return total
 

@@ -20,6 +20,7 @@ from glm_server.kernels.tools.shapes import (
     CHOICES,
     EXPERT_WIDTH,
     EXPERTS,
+    HEADS,
     HIDDEN,
     TOPK,
     dense_layers,
@@ -53,6 +54,7 @@ def record(target: Target, with_every_tile: Collection[str] = ()) -> list[Launch
                     matrix, 0, 0, _new(1, 64, quant.row_bytes(matrix.columns), dtype=torch.uint8)
                 )
         _scaled_experts()
+        _uneven_ranks()
         _attention()
         _indexer()
         _norms()
@@ -96,6 +98,25 @@ def _scaled_experts() -> None:
     for tokens in 1, 32, 8192:
         routes = _ints(tokens, CHOICES), _floats(tokens, CHOICES)
         ops.experts(_new(tokens, HIDDEN), gate, up, down, *routes, 2.5)
+
+
+def _uneven_ranks() -> None:
+    """Rank 0 of 3, 5 and 6, with as many shards of the cache."""
+    cache, rope = _new(64, LATENT + ROPE), (_floats(64, ROPE), _longs(8))
+    up, _, _ = _feed_forward(QUANT_TYPES["IQ2_XXS"], EXPERTS)
+    down = _feed_forward(QUANT_TYPES["IQ3_XXS"], EXPERTS)[2]
+    for tp in 3, 5, 6:
+        heads, rule = -(-HEADS // tp), RoutingRule(CHOICES, pieces=8, ranks=tp)
+        routes = ops.route(_floats(1, EXPERTS), _floats(EXPERTS), rule)
+        ops.experts(
+            _new(1, HIDDEN), up, up, down, *routes, 2.5, _feed_forward(QUANT_TYPES["Q8_0"], 1)
+        )
+        values = ops.allocate(QUANT_TYPES["Q8_0"], heads, 256, LATENT, "meta")
+        for tokens in 1, 32:
+            rows = ops.own_rows(_ints(tokens, TOPK), 0, tp)
+            queries = _new(tokens, heads * tp, LATENT), _new(tokens, heads * tp, ROPE)
+            ops.attend_in_part(*queries, *rope, cache, rows, 1 / 16)
+            ops.merge_heads(_new(tokens, heads, tp, LATENT), _floats(tokens, heads, tp), values)
 
 
 def _feed_forward(quant: QuantType, stack: int) -> tuple[PackedMatrix, PackedMatrix, PackedMatrix]:
