@@ -16,6 +16,7 @@ STAGES = (
     "replay",
     "llama-iq2",
     "rank-tp8",
+    "expert-ram",
     "llama-q4",
     "rank-tp4",
     "rank-tp6",

@@ -125,6 +125,7 @@ _STAGES: dict[str, Callable[[Path], bool]] = {
     "replay": replay,
     "llama-iq2": partial(bench_model, _BESIDE_LLAMA),
     "llama-q4": partial(bench_model, replace(_BESIDE_LLAMA, mix="Q4_K")),
+    "expert-ram": partial(bench_model, replace(_BESIDE_LLAMA, batches=(1, 4), expert_ram=32 << 30)),
     "rank-tp8": partial(bench_model, Settings(tp=8)),
     "rank-tp4": partial(bench_model, Settings(tp=4)),
     "rank-tp6": partial(bench_model, Settings(tp=6, shards=6)),

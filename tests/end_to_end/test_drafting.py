@@ -1,4 +1,4 @@
-"""The demo with --mtp, on three ranks and shards, with all but prefill replayed from graphs."""
+"""The demo with --mtp, three ranks and shards, and experts in RAM. Only prefill is in no graph."""
 
 import json
 import re
@@ -30,6 +30,8 @@ FLAGS = (
     "float32",
     "--tp=3",
     "--cache-shards=3",
+    "--expert-ram=1GiB",
+    "--expert-slots=2",
     "--max-running-requests",
     8,
     "--chunked-prefill-size",

@@ -1,18 +1,21 @@
 """What lies between a tiny model on a CPU and the real one on CUDA."""
 
 import json
+import re
 
+import httpx
 import pytest
 import torch
 
 from synthetic.tiny import prompt
 from tests.support.agreement import decode_errors, is_exact, prefill_errors
 from tests.support.rehearsal import Graph
-from tests.support.servers import run_cli, serving
+from tests.support.servers import run_cli, serving, wait_until
 
 
 def test_replayed_graphs(tiny, tiny_file, tmp_path):
     flags = ("--dtype", "float32", "--tp", 1, "--enforce-shared-experts-fusion")
+    flags += "--expert-ram", "1GiB", "--expert-slots", 2
     with serving(tmp_path, tiny_file, *flags, probes=["decode_graphs"]) as server:
         assert all(map(is_exact, prefill_errors(server, tiny)))
         # Requests end one by one, so a graph is replayed for other requests, and with padding.
@@ -23,6 +26,13 @@ def test_replayed_graphs(tiny, tiny_file, tmp_path):
         replies = server.request(
             "/generate",
             {"input_ids": prompts, "sampling_params": samplings, "return_logprob": True},
+        )
+        pattern, url = r"(?m)^glm_server_expert_(\w+){.*} [0-9.]*[1-9]", f"{server.url}/metrics"
+        wanted = {"hits_total", "misses_total", "fetched_bytes_total"}
+        wait_until(
+            lambda: wanted <= set(re.findall(pattern, httpx.get(url, trust_env=False).text)),
+            9,
+            wanted,
         )
     for ids, reply in zip(prompts, replies, strict=True):
         assert is_exact(decode_errors(tiny, ids, reply))
@@ -58,6 +68,7 @@ def test_selftest_passes_and_writes_its_report(tmp_path):
         2,
         "--mtp",
         "--ram-cache",
+        "--expert-ram=1GiB",
         "--report",
         tmp_path / "report",
         timeout=900,

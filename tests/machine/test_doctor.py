@@ -83,6 +83,7 @@ def examine(tmp_path, monkeypatch):
             examination, "visible_gpus", lambda: [Gpu(0, "", "RTX", capability, 1, 1)]
         )
         monkeypatch.setattr(environment, "check_toolchain", lambda: Finding("toolchain", "ok", ""))
+        monkeypatch.setattr(cuda, "check_host_copies", lambda: Finding("PCIe speed", "ok", ""))
         return {f.name: f for f in examination.examine(tmp_path / "root") if f.remedy}
 
     return run
@@ -155,6 +156,20 @@ def test_a_denied_node(examine, monkeypatch, number, phrase):
 
     monkeypatch.setattr(os, "open", deny)
     assert phrase in examine()["device nodes"].detail
+
+
+@pytest.mark.parametrize(("lanes", "status"), [(16, "ok"), (4, "warn")])
+def test_a_narrow_link(tmp_path, lanes, status):
+    (tmp_path / "current_link_width").write_text(f"{lanes}\n")
+    (tmp_path / "max_link_width").write_text("16\n")
+    assert examination.pci.check_link_widths([tmp_path]).status == status
+
+
+@pytest.mark.parametrize(("rates", "status"), [("[52.1, 26.0]", "ok"), ("[52.1, 12.4]", "warn")])
+def test_a_slow_link(monkeypatch, rates, status):
+    monkeypatch.setattr(cuda, "run_bounded", lambda *_: (True, rates))
+    assert (finding := cuda.check_host_copies()).status == status
+    assert finding.detail.startswith("52, ")
 
 
 def test_a_failing_cu_init(examine):

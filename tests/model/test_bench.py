@@ -62,6 +62,19 @@ def test_it_times_a_rank_of_an_uneven_split(tp, shards):
     assert [it.case for it in results if it.microseconds > 0] == ["decode 2 at 64", "prefill 64"]
 
 
+def test_experts_in_ram_are_timed_with_their_hit_rates(tmp_path):
+    program = tmp_path / "llama-batched-bench"
+    program.write_text(f"#!{sys.executable}{_LLAMA_CPP}assert option['--n-cpu-moe'] == '1'")
+    program.chmod(0o755)
+    settings = Settings(tp=1, layers=5, batches=[1], contexts=[64], prompt=64, llama_cpp=tmp_path)
+    report = run_benchmark(replace(settings, toy=True, expert_ram=1 << 30))
+    same, random, prompt = report.offloaded
+    assert (same.hit_rate, same.fetched_bytes, same.llama_cpp_microseconds) == (1, 0, 8000)
+    assert 0 < random.hit_rate < 1
+    # All but the 9 of 16 experts that each layer has in its slots.
+    assert prompt.fetched_bytes == 5 * 7 * 256 * (66 + 66 + 98)
+
+
 def test_the_random_file_is_a_working_model(tmp_path):
     device = torch.device("cpu")
     gguf = open_model(write_set(Blueprint(layers=2, dense_layers=1).as_toy(), tmp_path))

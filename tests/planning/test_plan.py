@@ -1,5 +1,6 @@
 import itertools
 import json
+import re
 
 import pytest
 
@@ -82,6 +83,32 @@ def test_a_plan_for_a_team_shows_its_alternatives(hollow, conversations, cache):
     assert facts["reason"] in run_cli(*command).stdout
 
 
+@pytest.mark.parametrize(
+    ("cards", "ram", "fits"), [("2x96", 96, True), ("96", 256, True), ("96", 64, False)]
+)
+def test_experts_in_ram(planned, cards, ram, fits):
+    plan = planned(cards, expert_ram=ram * GIB, context=128 << 10)
+    assert (plan.fits, plan.expert_ram_bytes <= ram * GIB) == (fits, True)
+    if fits:  # no room is left for one more slot
+        more = planned(
+            cards,
+            expert_ram=ram * GIB,
+            context=128 << 10,
+            shards=1,
+            expert_slots=plan.offload.slots + 1,
+        )
+        assert plan.offload.slots > 32
+        assert not more.fits
+
+
+@pytest.mark.parametrize("cards", ["96", "2x96"])
+def test_a_plan_that_does_not_fit_names_the_least_expert_ram(planned, cards):
+    remedies = "\n".join(remedies_for(planned(cards, context=128 << 10)))
+    size = int(re.search(r"--expert-ram (\d+)GiB", remedies)[1])
+    plans = (planned(cards, context=128 << 10, expert_ram=it * GIB) for it in (size - 1, size))
+    assert [plan.fits for plan in plans] == [False, True]
+
+
 def test_each_host_gives_its_first_cards(planned):
     plan = planned("2x96 + 8GiB + 2x90 + 8GiB", hosts=2, tp=2)
     assert [stage.memory for stage in plan.stages] == [96 * GIB, 90 * GIB]
@@ -153,6 +180,9 @@ def test_no_other_cuts_leave_more_tokens(tiny_file):
         ({"tp": 8}, "needs 8 cards"),
         ({"tp": 4, "shards": 3}, "one of 1, 2, 4"),
         ({"shards": 5}, "must divide"),
+        ({"expert_slots": 8}, "give --expert-ram"),
+        ({"expert_ram": GIB, "expert_slots": 257}, "at most 256"),
+        ({"expert_ram": GIB, "pp": 2}, "leave out --pp"),
         ({"context": 1 << 21}, "1,048,576"),
         ({"mtp": True, "pp": 2}, "cannot draft across pipeline stages"),
         ({"hosts": 2, "tp": 1, "pp": 3}, "cannot be spread over 2 hosts"),

@@ -4,7 +4,7 @@ import subprocess
 import pytest
 import yaml
 
-from playbooks.plugins.filter.glm_preflight import find_faults
+from playbooks.plugins.filter.glm_preflight import find_faults, guest_memory_mib
 from tests.playbook.checkout import ROLES, ROOT
 
 DEFAULTS = yaml.safe_load((ROLES / "glm_server/defaults/main.yml").read_text()) | {
@@ -88,6 +88,7 @@ def test_what_can_work_passes(changes):
         ({"is_proxmox": True}, "The host is Proxmox VE"),
         ({"memtotal_mb": 7499}, "needs 8 GiB of memory"),
         ({"guest_memory_gib": "7"}, "needs 8 GiB of memory"),
+        ({"guest_memory_gib": 100, "arguments": ["--expert-ram", "96GiB"]}, "pin up to 96 GiB"),
         ({"free_gib": 19}, "the host has 19 GiB free"),
         ({"platform": "metal", "free_gib": 19}, "the host has 19 GiB free"),
         (PROXMOX | {"guest_disk_gib": 31}, "glm_server_guest_disk_gib at 32"),
@@ -154,3 +155,16 @@ def test_the_secure_boot_remedy_enrols_a_key_that_exists(tmp_path):
     )
     assert b"Fingerprint" in first
     assert first == second
+
+
+@pytest.mark.parametrize(
+    ("chosen", "arguments", "gib"),
+    [
+        (0, [], 450),
+        (64, ["--expert-ram=1GiB"], 64),
+        (0, ["--expert-ram", "200 GB", "--ram-cache=0.25TiB"], 496),
+        (0, ["--expert-ram", "430GiB"], 470),
+    ],
+)
+def test_the_guest_is_sized_for_what_it_pins(chosen, arguments, gib):
+    assert guest_memory_mib(chosen, arguments, 500 << 10) == gib << 10

@@ -106,9 +106,9 @@ def test_a_broken_upgrade_rolls_back_at_its_first_failure(rig, tmp_path):
         *("--tags", "service"),
         checkout=checkout,
         glm_server_device="cuda",
-        glm_server_arguments=[*rig.variables["glm_server_arguments"], "--ram-cache=1GiB"],
+        glm_server_arguments=[*rig.variables["glm_server_arguments"], "--mtp"],
     )
-    assert rig.host("cat /opt/glm-server/releases/*/passed-*") == "doctor\nselftest --ram-cache"
+    assert rig.host("cat /opt/glm-server/releases/*/passed-*") == "doctor\nselftest --mtp"
     assert rig.host("journalctl -u glm-server | grep -c 'broken!'") == "1"
     assert answers(key_of(rig))
     rig.host("test ! -e /root/alerts")

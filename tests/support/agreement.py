@@ -40,6 +40,7 @@ def assert_holds_what_was_planned(server, *arguments):
     ranks = [json.loads(path.read_text()) for path in server.folder.glob("held-*.json")]
     assert len(ranks) == plan["tp"]
     fullest = max(held["weights"] for held in ranks)
-    assert fullest == pytest.approx(plan["weight_bytes_per_gpu"], rel=0.01)
+    offloaded = plan["expert_ram_bytes"] / plan["tp"] + plan["stages"][0]["expert_slot_bytes"]
+    assert fullest == pytest.approx(plan["weight_bytes_per_gpu"] + offloaded, rel=0.01)
     for held in ranks:
         assert held["cache"] == pytest.approx(plan["kv_bytes_per_token"] * held["tokens"], rel=0.01)

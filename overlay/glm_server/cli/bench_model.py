@@ -14,7 +14,7 @@ from glm_server.model.bench.blueprint import MIXES
 from glm_server.model.bench.llama_cpp import PROGRAM
 from glm_server.model.bench.settings import BATCHES, CONTEXTS, PROMPT, Settings
 from glm_server.planning.shares import MOST_UNEVEN_RANKS
-from glm_server.planning.sizes import parse_tokens
+from glm_server.planning.sizes import parse_bytes, parse_tokens
 
 _LONGEST_CONTEXT = 1 << 20
 
@@ -22,9 +22,17 @@ _LONGEST_CONTEXT = 1 << 20
 def bench_model(
     tp: Annotated[
         int | None,
-        typer.Option(help="Time one rank of this many. By default 8, or 1 with --llama-cpp."),
+        typer.Option(
+            help="Time one rank of this many. By default 8, or 1 with --llama-cpp or --expert-ram."
+        ),
     ] = None,
     cache_shards: Annotated[int, typer.Option(min=1, help="As for `serve`.")] = 1,
+    expert_ram: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Also time it with experts in this much RAM.")
+    ] = None,
+    expert_slots: Annotated[
+        int | None, typer.Option(min=1, max=256, help="By default 60% of the experts.")
+    ] = None,
     mix: Annotated[
         str, typer.Option(help=f"The experts' types: {' or '.join(MIXES)}.")
     ] = "IQ2_XXS",
@@ -55,11 +63,13 @@ def bench_model(
     ] = False,
 ) -> None:
     """Time decode and prefill at GLM-5.2's shapes, on random weights."""
-    tp = (1 if llama_cpp else 8) if tp is None else tp
+    tp = (1 if llama_cpp or expert_ram else 8) if tp is None else tp
     if not 1 <= tp <= MOST_UNEVEN_RANKS:
         raise Refusal(f"--tp {tp}", "not a split of GLM-5", f"use 1 to {MOST_UNEVEN_RANKS}")
     if tp % cache_shards:
         raise Refusal(f"--cache-shards {cache_shards}", f"does not divide --tp {tp}", f"give {tp}")
+    if expert_slots and not expert_ram:
+        raise Refusal("--expert-slots", "is for experts in RAM", "give --expert-ram too")
     if mix.upper() not in MIXES:
         raise Refusal(f"--mix {mix}", "not a known mix", f"use {' or '.join(MIXES)}")
     if llama_cpp and tp > 1:
@@ -78,4 +88,7 @@ def bench_model(
     from glm_server.model.bench.run import run_benchmark
 
     work = Settings(mix.upper(), tp, layers, batches, contexts, prompt, shards=cache_shards)
+    if expert_ram:
+        size = parse_bytes(expert_ram, "--expert-ram")
+        work = replace(work, layers=layers or 8, expert_ram=size, expert_slots=expert_slots)
     run_benchmark(replace(work, llama_cpp=llama_cpp, scratch=scratch, out=out, toy=toy))

@@ -51,6 +51,10 @@ _OPTIONS = {
     "kv_cache_dtype": Option(help="auto (as --dtype) or fp8_e4m3."),
     "mtp": Option("--mtp", help="Draft tokens with the model's NextN block."),
     "ram_cache": Option(metavar="SIZE", help="A second cache tier in RAM, such as 256GiB."),
+    "expert_ram": Option(metavar="SIZE", help="The most RAM that experts may take, such as 96GiB."),
+    "expert_slots": Option(
+        min=1, help="Experts in RAM that each layer keeps on the cards too. Default: all that fit."
+    ),
     "hosts": Option(metavar="IP,IP", help="Spread over these hosts. The first one serves the API."),
     "cluster_interface": Option(
         help="With --hosts: the only interface that internal ports open on."

@@ -26,7 +26,7 @@ from glm_server.serving.settings import Settings
 @options.with_settings(
     *("tp", "pp", "context", "kv_cache_dtype", "mtp", "device", "dtype", "kernels"),
     *("index_sharing", "chunked_prefill_size", "max_running_requests"),
-    *("conversations", "cache_shards", "ram_cache"),
+    *("conversations", "cache_shards", "ram_cache", "expert_ram", "expert_slots"),
 )
 def plan(
     model: options.Model,

@@ -17,6 +17,7 @@ Facts = dict[str, Any]
 _BAR_WIDTH = 60
 _PARTS = {
     "weight_bytes": ("#", "weights"),
+    "expert_slot_bytes": ("e", "expert slots"),
     "mla_cache_bytes": ("=", "MLA cache"),
     "index_cache_bytes": ("i", "index cache"),
     "workspace_bytes": ("w", "workspace"),
@@ -33,7 +34,10 @@ def facts_of(plan: Plan) -> Facts:
         "pp": plan.pp,
         "cache_shards": plan.shards,
         "flags": plan.flags,
-        "weight_bytes_per_gpu": max(stage.weights.bytes for stage in plan.stages),
+        "weight_bytes_per_gpu": max(stage.resident_bytes for stage in plan.stages),
+        "expert_ram_bytes": plan.expert_ram_bytes,
+        "expert_ram_layers": len(plan.offload.sizes),
+        "expert_slots": plan.offload.slots if plan.offload.sizes else 0,
         "kv_bytes_per_token": max(stage.cache_bytes_per_token for stage in plan.stages),
         "max_tokens": plan.max_tokens,
         "context": plan.context,
@@ -50,6 +54,7 @@ def facts_of(plan: Plan) -> Facts:
             "dtype": "float32" if load.float32 else "bfloat16",
             "kv_cache_dtype": "fp8_e4m3" if load.fp8_cache else "auto",
             "mtp": load.mtp,
+            "expert_ram_bytes": load.expert_ram,
             "index_sharing": str(plan.model.sharing),
             "chunked_prefill_size": load.prefill_chunk,
             "max_running_requests": load.requests,
@@ -61,7 +66,8 @@ def _stage_facts(stage: Budget, tokens: int) -> Facts:
     return {
         "layers": [stage.layers[0], stage.layers[-1]],
         "memory_bytes": stage.memory,
-        "weight_bytes": stage.weights.bytes,
+        "weight_bytes": stage.resident_bytes,
+        "expert_slot_bytes": stage.offload.card_bytes,
         "repeated_weight_bytes": stage.weights.repeated,
         "mla_cache_bytes": (tokens + PAGE) * stage.latent_bytes_per_token,
         "index_cache_bytes": (tokens + PAGE) * stage.index_bytes_per_token,
@@ -81,6 +87,13 @@ def text_of(facts: Facts) -> str:
     else:
         lines = [f"It does not fit. With {split} it is {facts['shortfall']}. What would fit:"]
         lines += [f"  - {remedy}" for remedy in facts["remedies"]]
+    if layers := facts["expert_ram_layers"]:
+        lines.append(
+            f"Experts of {layers} layers take {format_bytes(facts['expert_ram_bytes'])} of RAM, "
+            f"and each of those layers has {facts['expert_slots']} slots."
+        )
+    elif facts["inputs"]["expert_ram_bytes"]:
+        lines.append("No layer's experts fit in --expert-ram, so all stay on the cards.")
     if tokens := facts["ram_cache_tokens"]:
         lines.append(f"The cache in RAM holds {tokens:,} tokens.")
     if len(facts["alternatives"]) > 1:
@@ -94,7 +107,7 @@ def text_of(facts: Facts) -> str:
     shown = {
         "memory": cards + note + (f" ({idle} left idle)" if idle else ""),
         "cache per token": f"{facts['kv_bytes_per_token']:,} bytes on each card",
-    } | {key.replace("_", " "): value for key, value in inputs.items() if key != "memory_bytes"}
+    } | {key.replace("_", " "): value for key, value in inputs.items() if "_bytes" not in key}
     return "\n".join(
         [*lines, "", "Inputs", *(f"  {key:<22}{value}" for key, value in shown.items())]
     )
@@ -115,6 +128,7 @@ def _stage_lines(stage: Facts) -> list[str]:
         *(
             f"  {symbol} {label:<12}{format_bytes(stage[key]):>12}"
             for key, (symbol, label) in _PARTS.items()
+            if stage[key]
         ),
     ]
     if repeated := stage["repeated_weight_bytes"]:

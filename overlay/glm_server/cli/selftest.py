@@ -22,7 +22,9 @@ from glm_server.serving.checks.selftest import check_demo, check_kernels, descri
 from glm_server.serving.settings import Settings
 
 
-@options.with_settings("tp", "device", "kv_cache_dtype", "mtp", "cache_shards")
+@options.with_settings(
+    "tp", "device", "kv_cache_dtype", "mtp", "cache_shards", "expert_ram", "expert_slots"
+)
 def selftest(
     model: Annotated[
         str | None,
@@ -43,6 +45,8 @@ def selftest(
     checked = servable(locate(model or str(DEMO_MODEL)).read_headers())
     planned = machine.plan(checked, settings.workload(on_cpu=not machine.gpus), only_free=False)
     settings = replace(settings, cache_shards=planned.shards if planned.shards > 1 else None)
+    if settings.expert_ram:  # too few for the demo, so that it evicts and spills
+        settings = replace(settings, expert_slots=min(settings.expert_slots or 2, 4))
     small = replace(
         settings, tp=planned.tp, pp=min(planned.pp, 2), context="8k", max_running_requests=8
     )

@@ -15,11 +15,14 @@ from sglang.srt.runtime_context import get_parallel
 
 from glm_server.base.status import report_notice, report_progress
 from glm_server.engine.adapter import ServedDecoder, ServedDraft
-from glm_server.engine.device_ops import ops
+from glm_server.engine.device_ops import kernels_kind, ops
+from glm_server.engine.expert_metrics import export_traffic
 from glm_server.engine.gguf_files import glm_model, with_overrides
 from glm_server.engine.ranks import TensorParallelRanks, neighbours
 from glm_server.engine.sharded_pool import shard_count
 from glm_server.model.loading import Loader
+from glm_server.planning.offload import backed_layers
+from glm_server.serving.settings import handed_over
 
 _log = logging.getLogger(__name__)
 
@@ -43,6 +46,10 @@ def load_model(
     )
     if shard_count() > 1:
         ours = replace(ours, shard_ranks=neighbours(parallel.tp_group, shard_count()))
+    if (settings := handed_over()).expert_slots:
+        repacked, size = kernels_kind() == "triton", settings.expert_ram_bytes
+        backed = list(backed_layers(gguf, ours.ranks.size, repacked, size))
+        ours = replace(ours, backed_layers=backed, expert_slots=settings.expert_slots)
     if model_config.is_draft_model:
         return ServedDraft(config, ours.next_n())
     if parallel.tp_rank == 0:
@@ -53,7 +60,10 @@ def load_model(
             report_notice(note)
     stage = parallel.pp_group.rank_in_group, parallel.pp_group.world_size
     layers = range(*get_pp_indices(gguf.config.num_hidden_layers, *stage))
-    return ServedDecoder(config, ours.decoder(layers), layers)
+    decoder = ours.decoder(layers)
+    if decoder.expert_ram:
+        export_traffic(decoder.expert_ram, parallel.tp_rank)
+    return ServedDecoder(config, decoder, layers)
 
 
 class _Progress:

@@ -20,6 +20,7 @@ class PackedMatrix:
     columns: int
     data: Tensor
     scales: Tensor | None = None  # NVFP4's fp32 factor for each matrix
+    is_overwritten: bool = False  # by other means than `fill`
 
     def __post_init__(self) -> None:
         if self.columns % self.quant.block_weights:

@@ -12,6 +12,7 @@ from torch import Tensor
 from glm_server.checkpoint.quant_types import QuantType
 from glm_server.kernels.matrix import FeedForward, PackedMatrix
 from glm_server.kernels.routing_rule import RoutingRule
+from glm_server.kernels.slot_table import SlotTable
 
 Kind = Literal["triton", "torch"]
 
@@ -81,6 +82,21 @@ class Ops(Protocol):
 
         An id of -1 adds nothing.
         """
+
+    def admit_experts(
+        self, expert_ids: Tensor, slots: Tensor, table: SlotTable, evicts: bool, spills: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Looks the experts up. A token whose cache slot is 0 is padding, and asks for none.
+
+        If it `evicts`, the missing ones take the least recently used slots that this step does not
+        need, lowest ids first. Returns the ids as slots; or if it `spills`, as places in the spare.
+        Then come three lists of copies (see `slot_table`), each a count and then (from, to) pairs.
+        """
+
+    def copy_experts(
+        self, copies: Tensor, source: Tensor, target: Tensor, sizes: tuple[int, ...]
+    ) -> None:
+        """One list from `admit_experts`, between buffers of bytes. `source` may be pinned RAM."""
 
     def split_latents(
         self,

@@ -11,6 +11,7 @@ from torch import Tensor
 from glm_server.kernels.matrix import PackedMatrix
 from glm_server.kernels.ops import Ops
 from glm_server.model.collectives import Collectives
+from glm_server.model.expert_ram import ExpertRam
 from glm_server.model.layer import Layer
 from glm_server.model.prefill import is_worth_halving, run_in_halves
 from glm_server.model.step import Step, Stream
@@ -46,6 +47,7 @@ class Decoder:
     norm: Tensor | None
     head: Vocabulary | None
     overlaps_prefill: bool
+    expert_ram: ExpertRam | None
 
     def begin(self, ids: Tensor) -> Stream:
         assert self.embedding
@@ -54,6 +56,8 @@ class Decoder:
     def __call__(self, stream: Stream, step: Step) -> Stream:
         ranks, topk = self.layers[0].ranks, self.layers[0].config.index_topk
         step = self.layers[0].prepared(step)
+        if self.expert_ram:
+            self.expert_ram.begin(step)
         if self.overlaps_prefill and is_worth_halving(step, ranks, topk):
             parts = [half for layer in self.layers for half in (layer.attend, layer.mix)]
             return run_in_halves(parts, stream, step, ranks)

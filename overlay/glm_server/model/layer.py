@@ -13,6 +13,7 @@ from glm_server.checkpoint.config import ModelConfig
 from glm_server.kernels.ops import Ops
 from glm_server.kernels.routing_rule import RoutingRule
 from glm_server.model.collectives import Collectives
+from glm_server.model.expert_ram import ExpertRam
 from glm_server.model.prefill import select_in_shares
 from glm_server.model.shards import Query, Shards
 from glm_server.model.step import Step, Stream
@@ -31,6 +32,7 @@ class Layer:
     feed_forward: FeedForwardWeights
     routing: RoutingRule
     shards: Shards | None  # if this rank holds only some of the attention cache
+    expert_ram: ExpertRam | None  # if that has its experts
     # Weights to bring into L2 during each of the two all-reduces.
     prefetched: tuple[Sequence[Tensor], Sequence[Tensor]] = (), ()
 
@@ -108,10 +110,14 @@ class Layer:
         x, residual, logits = ops.add_norm(
             stream.hidden, stream.residual, own.norm, eps, own.router
         )
-        if own.experts:
-            assert logits is not None and own.router_bias is not None
-            routes = ops.route(logits, own.router_bias, self.routing)
-            output = ops.experts(x, *own.experts, *routes, config.routed_scaling_factor, own.shared)
+        if logits is not None and own.router_bias is not None:
+            experts, (ids, weights) = own.experts, ops.route(logits, own.router_bias, self.routing)
+            if self.expert_ram:
+                experts, ids = self.expert_ram.experts_for(self.cache_layer, ids, step)
+            assert experts
+            output = ops.experts(
+                x, *experts, ids, weights, config.routed_scaling_factor, own.shared
+            )
         else:  # a narrow MLP leaves some ranks no share
             output = ops.gated_mlp(x, *own.shared) if own.shared else torch.zeros_like(x)
         return replace(stream, hidden=output, residual=residual)

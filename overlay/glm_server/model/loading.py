@@ -16,8 +16,10 @@ from glm_server.checkpoint.model import GgufModel
 from glm_server.kernels.matrix import PackedMatrix
 from glm_server.kernels.ops import Ops
 from glm_server.kernels.routing_rule import RoutingRule
+from glm_server.model.backed_experts import BackedExperts
 from glm_server.model.collectives import Alone, Collectives
 from glm_server.model.decoder import Decoder, NextN, Vocabulary
+from glm_server.model.expert_ram import ExpertRam
 from glm_server.model.layer import Layer
 from glm_server.model.matrices import read_matrices
 from glm_server.model.shards import Shards
@@ -41,6 +43,8 @@ class Loader:
     progress: Callable[[int], Advance] = lambda total: lambda count: None
     read: Callable[..., Iterator[tuple[Placement, tuple[PackedMatrix, ...]]]] = read_matrices
     shard_ranks: Collectives = field(default_factory=Alone)  # that hold one cache between them
+    backed_layers: Sequence[int] = ()  # whose experts stay in RAM
+    expert_slots: int = 0
 
     def decoder(self, layers: range | None = None) -> Decoder:
         config = self.gguf.config
@@ -49,11 +53,14 @@ class Loader:
         embedding, head = (self._vocabulary(weights.get(name)) for name in ("embedding", "head"))
         if "norm" in weights:
             head = head or embedding  # when they are tied
+        backed = {n: weights.pop(_experts_of(n)) for n in self.backed_layers}
+        ram = ExpertRam(config, backed) if backed else None
         own = [self._layer(under(weights, str(index)), index, index) for index in layers]
+        own = [replace(it, expert_ram=ram) if it.cache_layer in backed else it for it in own]
         if is_on(PREFETCH_VARIABLE, default=False):
             own = [_prefetching(*pair) for pair in zip(own, [*own[1:], None], strict=True)]
         ends, overlaps = (weights.get("norm"), head), is_on(PREFILL_OVERLAP_VARIABLE, default=True)
-        return Decoder(self.ops, config.rms_norm_eps, embedding, own, *ends, overlaps)
+        return Decoder(self.ops, config.rms_norm_eps, embedding, own, *ends, overlaps, ram)
 
     def next_n(self) -> NextN:
         """Its cache is its own, and so has one layer."""
@@ -80,6 +87,7 @@ class Loader:
             FeedForwardWeights(**under(weights, "feed_forward")),
             self._routing(block),
             self._shards(block, cos_sin) if self.shard_ranks.size > 1 else None,
+            None,
         )
 
     def _routing(self, block: str) -> RoutingRule:
@@ -102,6 +110,10 @@ class Loader:
         }
 
     def _stored(self, placement: Placement, matrices: tuple[PackedMatrix, ...]) -> Any:
+        if placement.target in map(_experts_of, self.backed_layers):
+            gate, up, down = matrices
+            slots = self.expert_slots * gate.stack // self.gguf.config.n_routed_experts
+            return BackedExperts(self.ops, (gate, up, down), max(slots, 1))
         if placement.storage is Storage.PACKED:
             return matrices if len(matrices) > 1 else matrices[0]
         values = self.ops.dequantize(matrices[0], torch.float32)
@@ -112,6 +124,10 @@ class Loader:
         matrix = self.ops.allocate(float_type(turned.itemsize), stack, rows, columns, self.device)
         self.ops.fill(matrix, 0, 0, turned.view(torch.uint8))
         return matrix
+
+
+def _experts_of(layer: int) -> str:
+    return f"{layer}.feed_forward.experts"
 
 
 def _prefetching(layer: Layer, following: Layer | None) -> Layer:

@@ -9,6 +9,7 @@ from glm_server.checkpoint.dimensions import LATENT, ROPE
 from glm_server.checkpoint.local import Model
 from glm_server.planning.geometry import PAGE, index_key_bytes, latent_bytes, shard_page
 from glm_server.planning.kernel_memory import INDEXER_SCRATCH_BYTES, MATMUL_SCRATCH_BYTES
+from glm_server.planning.offload import Offload, backed_layers
 from glm_server.planning.sizes import GIB
 from glm_server.planning.weights import Weights, weights_of
 
@@ -37,6 +38,8 @@ class Workload:
     shards: int | None = None
     conversations: int = 1
     may_use_fp8: bool = False  # if nothing else holds the conversations
+    expert_ram: int = 0
+    expert_slots: int | None = None
 
     @property
     def item_bytes(self) -> int:
@@ -52,6 +55,11 @@ class Budget:
     index_bytes_per_token: int
     workspace: int
     reserve: int
+    offload: Offload
+
+    @property
+    def resident_bytes(self) -> int:
+        return self.weights.bytes - self.offload.ram_bytes
 
     @property
     def cache_bytes_per_token(self) -> int:
@@ -60,7 +68,7 @@ class Budget:
     def needed(self, tokens: int) -> int:
         # The pool has one page more than it hands out.
         cache = (tokens + PAGE) * self.cache_bytes_per_token
-        return self.weights.bytes + self.workspace + self.reserve + cache
+        return self.resident_bytes + self.offload.card_bytes + self.workspace + self.reserve + cache
 
     @property
     def tokens(self) -> int:
@@ -80,7 +88,14 @@ def budget_of(model: Model, load: Workload, tp: int, layers: range, memory: int)
         index_bytes_per_token=key * sum(map(model.config.runs_indexer, layers)),
         workspace=_workspace(model.config, load, tp) + _exchanges(model.config, load, row),
         reserve=CPU_RESERVE if load.on_cpu else GPU_RESERVE,
+        offload=_offload(model, load, tp),
     )
+
+
+def _offload(model: Model, load: Workload, tp: int) -> Offload:
+    """With the fewest slots that are worth having, unless a number was given."""
+    config, sizes = model.config, backed_layers(model, tp, load.repacked, load.expert_ram)
+    return Offload(sizes, config.n_routed_experts, load.expert_slots or config.num_experts_per_tok)
 
 
 def _workspace(config: ModelConfig, load: Workload, tp: int) -> int:

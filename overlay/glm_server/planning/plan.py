@@ -10,10 +10,13 @@ from dataclasses import dataclass, replace
 
 from glm_server.base.errors import Refusal
 from glm_server.checkpoint.local import Model
+from glm_server.checkpoint.quant_types import round_up
 from glm_server.planning.budget import Budget, Workload, budget_of
 from glm_server.planning.geometry import PAGE
+from glm_server.planning.offload import Offload
 from glm_server.planning.splits import (
     check_drafting,
+    check_offload,
     check_split,
     possible_splits,
     shard_counts,
@@ -40,6 +43,14 @@ class Plan:
     @property
     def pp(self) -> int:
         return len(self.stages)
+
+    @property
+    def offload(self) -> Offload:
+        return self.stages[0].offload
+
+    @property
+    def expert_ram_bytes(self) -> int:
+        return self.offload.ram_bytes * self.tp
 
     @property
     def flags(self) -> str:
@@ -90,6 +101,7 @@ def make_plan(model: Model, cards: Sequence[int], load: Workload) -> Plan:
     if load.context and load.context > longest:
         cause = f"longer than the model's {longest:,} tokens"
         raise Refusal(f"--context {load.context}", cause, f"give at most {longest}")
+    check_offload(model, load)
     tried = []
     for fp8 in [False, True] if load.may_use_fp8 else [load.fp8_cache]:
         for plan in candidates(model, cards, load, fp8=fp8):
@@ -118,7 +130,18 @@ def candidates(model: Model, cards: Sequence[int], load: Workload, *, fp8: bool)
         memories = [min(used[stage * tp : (stage + 1) * tp]) for stage in range(pp)]
         for shards in shard_counts(model, tp, load.shards):
             chosen = replace(load, shards=shards, fp8_cache=fp8)
-            yield Plan(model, tuple(cards), chosen, tp, _stages(model, chosen, tp, memories), load)
+            stages = _stages(model, chosen, tp, memories)
+            yield _with_slots(Plan(model, tuple(cards), chosen, tp, stages, load))
+
+
+def _with_slots(plan: Plan) -> Plan:
+    """What the KV cache leaves free goes to the experts' slots."""
+    stage, offload = plan.stages[0], plan.stages[0].offload
+    if not offload.sizes or plan.asked.expert_slots:
+        return plan
+    free = stage.memory - stage.needed(round_up(goal_of(plan), PAGE))
+    offload = replace(offload, slots=offload.slots + offload.more_slots_in(free - 1))
+    return replace(plan, stages=(replace(stage, offload=offload),))
 
 
 def _layouts(model: Model, cards: int, load: Workload) -> list[tuple[int, int]]:
@@ -139,7 +162,7 @@ def _layouts(model: Model, cards: int, load: Workload) -> list[tuple[int, int]]:
         raise Refusal(f"--cache-shards {load.shards}", cause, remedy)
     for tp in usable_widths:
         most = min(cards // tp, layers)
-        if load.pp or load.mtp:
+        if load.pp or load.mtp or load.expert_ram:
             depths = [load.pp or 1]
         elif load.tp:
             depths = [hosts, *range(1, hosts)]

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import bisect
 from dataclasses import replace
 
+from glm_server.checkpoint.model import GgufModel
 from glm_server.planning.budget import Workload
 from glm_server.planning.geometry import PAGE
+from glm_server.planning.offload import expert_bytes
 from glm_server.planning.plan import Plan, make_plan
-from glm_server.planning.sizes import format_bytes
+from glm_server.planning.sizes import GIB, format_bytes
 
 _MOST_CARDS = 64
 _LEAST_WORTH_SERVING = 1024
@@ -18,6 +21,7 @@ _OPTIONS = {
     "requests": "--max-running-requests",
     "float32": "--dtype",
     "shards": "--cache-shards",
+    "expert_slots": "--expert-slots",
 }
 
 
@@ -50,10 +54,28 @@ def remedies_for(plan: Plan) -> list[str]:
         remedies.append(f"another split: {other.flags}")
     elif load.hosts == 1:
         # Fewer cards than hold the weights are not worth planning.
-        weights = sum(s.weights.bytes - s.weights.repeated for s in plan.stages) * plan.tp
+        weights = sum(s.resident_bytes - s.weights.repeated for s in plan.stages) * plan.tp
         fewest = max((weights - sum(plan.cards)) // max(plan.cards), 1)
         for more in range(fewest, min(fewest + 8, _MOST_CARDS)):
             if with_changes(unsplit, more).fits:
                 remedies.append(f"more cards: {more} more of {format_bytes(max(plan.cards))}")
                 break
-    return [*remedies, "a smaller quant, or an engine that offloads to RAM, such as llama.cpp"]
+    if size := _least_expert_ram(plan):
+        remedies.append(f"experts in the host's RAM: --expert-ram {size}GiB")
+    return [*remedies, "a smaller quant"]
+
+
+def _least_expert_ram(plan: Plan) -> int | None:
+    """In GiB."""
+    load = replace(plan.asked, pp=None)
+    if load.on_cpu or load.hosts > 1 or not isinstance(plan.model, GgufModel):
+        return None
+    # Ranks pad their slices a little.
+    sizes = range(
+        1, 3 + int(1.01 * sum(expert_bytes(plan.model, 1, load.repacked).values())) // GIB
+    )
+
+    def fits(size: int) -> bool:
+        return make_plan(plan.model, plan.cards, replace(load, expert_ram=size * GIB)).fits
+
+    return sizes[bisect.bisect_left(sizes, True, key=fits)] if fits(sizes[-1]) else None

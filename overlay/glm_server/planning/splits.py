@@ -8,8 +8,10 @@ from glm_server.base.errors import Refusal
 from glm_server.checkpoint.local import Model
 from glm_server.checkpoint.model import GgufModel
 from glm_server.checkpoint.tensor_table import check_nextn
+from glm_server.planning.budget import Workload
 from glm_server.planning.shares import MOST_UNEVEN_RANKS, head_share
 
+_ONLY_GGUF = "works only in glm-server's own decoder, which serves GGUF files"
 _SCALE_BLOCK = 128  # of FP8 checkpoints, and what the NVFP4 kernels need
 
 
@@ -64,12 +66,25 @@ def check_drafting(model: Model, tp: int, pp: int) -> None:
         check_split(replace(model, skipped={}), tp)
 
 
+def check_offload(model: Model, load: Workload) -> None:
+    slots, experts = load.expert_slots or 0, model.config.n_routed_experts
+    if slots and not load.expert_ram:
+        raise Refusal("--expert-slots", "is for experts in RAM", "give --expert-ram too")
+    if slots > experts:
+        cause = f"a layer has only {experts} experts"
+        raise Refusal(f"--expert-slots {slots}", cause, f"give at most {experts}")
+    if load.expert_ram and not isinstance(model, GgufModel):
+        raise Refusal("--expert-ram", _ONLY_GGUF, "leave it out, or serve a GGUF")
+    if load.expert_ram and ((load.pp or 1) > 1 or load.hosts > 1):
+        cause = "works on one host, with tensor parallelism alone"
+        raise Refusal("--expert-ram", cause, "leave out --pp and --hosts")
+
+
 def shard_counts(model: Model, tp: int, wanted: int | None) -> list[int]:
     """The numbers of cache shards to try at `tp`, fewest first."""
     if not isinstance(model, GgufModel):
         if (wanted or 1) > 1:
-            cause = "works only in glm-server's own decoder, which serves GGUF files"
-            raise Refusal(f"--cache-shards {wanted}", cause, "leave it out, or serve a GGUF")
+            raise Refusal(f"--cache-shards {wanted}", _ONLY_GGUF, "leave it out, or serve a GGUF")
         return [1]
     return [n for n in range(1, tp + 1) if tp % n == 0 and wanted in (None, n)]
 

@@ -130,8 +130,9 @@ class Launch:
             f"file://{scratch}/rendezvous",
         )
         shards = plan.shards if plan.shards > 1 else None
+        slots = plan.offload.slots if plan.offload.sizes else None
         environment = {
-            **replace(self.settings, cache_shards=shards).as_environment(),
+            **replace(self.settings, cache_shards=shards, expert_slots=slots).as_environment(),
             "SGLANG_LOGPROB_CHUNK_SIZE": str(SCORED_TOKENS),
             # A grammar can rule out every token, and sampling from none would end the server.
             "SGLANG_SANITIZE_NAN_LOGITS": "1",

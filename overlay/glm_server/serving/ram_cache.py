@@ -2,14 +2,9 @@
 
 from __future__ import annotations
 
-import psutil
-
-from glm_server.base.errors import PassingRefusal, Refusal
+from glm_server.base.errors import Refusal
 from glm_server.planning.plan import Plan
-from glm_server.planning.sizes import GIB, format_bytes
-
-_KEPT_FREE = 10 * GIB  # by sglang
-_PER_PROCESS = 3 * GIB  # an allowance, for each rank and for the HTTP server
+from glm_server.planning.sizes import format_bytes
 
 
 def tier_tokens(plan: Plan, pool_tokens: int, size: int) -> int:
@@ -21,18 +16,6 @@ def tier_tokens(plan: Plan, pool_tokens: int, size: int) -> int:
         remedy = f"give more than {format_bytes(pool_tokens * per_token)}, or a shorter --context"
         raise Refusal(f"--ram-cache {format_bytes(size)}", cause, remedy)
     return size // per_token
-
-
-def check_room(plan: Plan, size: int) -> None:
-    """sglang checks too, but only once the model has loaded."""
-    processes = plan.tp * plan.pp // plan.load.hosts + 1
-    beside, memory = _KEPT_FREE + processes * _PER_PROCESS, psutil.virtual_memory()
-    if size + beside > memory.available:
-        kind = Refusal if size + beside > memory.total else PassingRefusal
-        cause = (
-            f"{format_bytes(memory.available)} are free, and sglang needs {format_bytes(beside)}"
-        )
-        raise kind(f"--ram-cache {format_bytes(size)}", cause, "give less, or free some RAM")
 
 
 def tier_flags(times_the_pool: float) -> list[str]:

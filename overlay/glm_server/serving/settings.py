@@ -39,6 +39,8 @@ class Settings:
     kv_cache_dtype: str = "auto"
     mtp: bool = False
     ram_cache: str | None = None
+    expert_ram: str | None = None
+    expert_slots: int | None = None
     hosts: str | None = None
     cluster_interface: str | None = None
     cluster_port: int = 30100
@@ -57,6 +59,10 @@ class Settings:
     def ram_cache_bytes(self) -> int:
         """On each host."""
         return parse_bytes(self.ram_cache, "--ram-cache") if self.ram_cache else 0
+
+    @property
+    def expert_ram_bytes(self) -> int:
+        return parse_bytes(self.expert_ram, "--expert-ram") if self.expert_ram else 0
 
     def workload(self, *, on_cpu: bool, hosts: int = 1) -> Workload:
         float32, cache = self.dtype.lower() in _FP32, self.kv_cache_dtype.lower()
@@ -81,6 +87,8 @@ class Settings:
             prefill_chunk=self.chunked_prefill_size,
             requests=self.max_running_requests,
             mtp=self.mtp,
+            expert_ram=self.expert_ram_bytes,
+            expert_slots=self.expert_slots,
             shards=self.cache_shards,
             conversations=self.conversations or 1,
             may_use_fp8=bool(self.conversations) and cache == "auto" and not float32,

@@ -26,8 +26,8 @@ from glm_server.serving.address import Address
 from glm_server.serving.admission import Machine
 from glm_server.serving.client import Client
 from glm_server.serving.cluster import Cluster, Link, setup_of
+from glm_server.serving.host_memory import check_room, raise_memlock_limit
 from glm_server.serving.launch import Launch
-from glm_server.serving.ram_cache import check_room
 from glm_server.serving.rehearsal import ONLY_PARSE, RESOLVE, rehearse
 from glm_server.serving.settings import Settings
 from glm_server.serving.supervisor import Supervisor
@@ -52,9 +52,9 @@ class Start:
         check_pins()
 
     def admitted(self) -> Launch:
-        return self._launch(
-            self._machine.admit(self._model, self._load, force=self._settings.force)
-        )
+        plan = self._machine.admit(self._model, self._load, force=self._settings.force)
+        check_room(plan, self._tier_bytes)
+        return self._launch(plan)
 
     def rehearse(self) -> None:
         """On idle cards, since a typo must be found while the old server still holds them."""
@@ -90,8 +90,7 @@ class Start:
         memories, links = self._cluster.meet(setup, self._machine.memory(), settings.start_timeout)
         self._machine = replace(self._machine, hosts=memories)
         launch = self.admitted()
-        if self._tier_bytes:
-            check_room(launch.plan, self._tier_bytes)
+        raise_memlock_limit()
         return self._supervise(launch, links)
 
     def _supervise(self, launch: Launch, links: list[Link]) -> int:

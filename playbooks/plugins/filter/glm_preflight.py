@@ -22,6 +22,7 @@ _MAKE_UBUNTU_KEY = (
     "apt install dkms shim-signed && update-secureboot-policy --new-key && "
     "mokutil --import /var/lib/shim-signed/mok/MOK.der"
 )
+_AMPLE_BESIDE_PINNED_MIB, _KEPT_BY_HOST_MIB = 40 << 10, 4 << 10
 _LEAST_MEMORY_MIB = 7500  # what the kernel leaves of 8 GiB
 
 
@@ -43,6 +44,7 @@ class Settings:
     guest_address: str
     guest_disk_gib: int
     guest_memory_gib: int
+    pinned_mib: int  # by --expert-ram and --ram-cache
 
     @classmethod
     def of(cls, variables: Mapping[str, Any]) -> Settings:
@@ -68,6 +70,7 @@ class Settings:
             guest_address=text("guest_address"),
             guest_disk_gib=number("guest_disk_gib"),
             guest_memory_gib=number("guest_memory_gib"),
+            pinned_mib=pinned_mib(variables["glm_server_arguments"]),
         )
 
     @property
@@ -111,6 +114,22 @@ class Host:
         )
 
 
+def pinned_mib(arguments: list[Any]) -> int:
+    """What the server's arguments pin in RAM. A size that is malformed is for it to refuse."""
+    pattern = r"--(expert-ram|ram-cache)[= ] *(\d+(?:\.\d+)?) *([mgt])"
+    sizes = {
+        flag: size for flag, *size in re.findall(pattern, " ".join(map(str, arguments)).lower())
+    }
+    return sum(int(float(number) * 1024 ** "mgt".index(unit)) for number, unit in sizes.values())
+
+
+def guest_memory_mib(chosen_gib: Any, arguments: list[Any], host_mib: int) -> int:
+    """By default nine tenths of the host's, and more if what is pinned needs it."""
+    wanted = min(pinned_mib(arguments) + _AMPLE_BESIDE_PINNED_MIB, host_mib - _KEPT_BY_HOST_MIB)
+    default = max(host_mib * 9 // 10, wanted if pinned_mib(arguments) else 0)
+    return int(float(chosen_gib)) * 1024 or default
+
+
 def find_faults(variables: Mapping[str, Any], facts: Mapping[str, Any]) -> list[str]:
     settings, host = Settings.of(variables), Host.of(facts)
     faults = [*_system(settings, host), *_model(settings, host), *_service(settings)]
@@ -134,6 +153,12 @@ def _system(settings: Settings, host: Host) -> Iterator[str]:
         yield (
             "The server needs 8 GiB of memory, and more for each further card. "
             "Add some, or raise glm_server_guest_memory_gib."
+        )
+    is_short = 0 < settings.guest_memory_gib << 10 < settings.pinned_mib + _LEAST_MEMORY_MIB
+    if settings.has_guest and settings.pinned_mib and is_short:
+        yield (
+            f"glm_server_arguments pin up to {settings.pinned_mib >> 10} GiB, more than fits. "
+            "Leave glm_server_guest_memory_gib out, and the playbook sizes it."
         )
     # On Proxmox the guest's disk comes from a storage pool, not from the host's file system.
     if (host.free_gib < 20 and settings.platform != "proxmox") or settings.guest_disk_gib < 32:
@@ -229,5 +254,5 @@ def _is_too_old(version: str) -> bool:
 
 
 class FilterModule:
-    def filters(self) -> dict[str, Callable[..., list[str]]]:
-        return {"glm_faults": find_faults}
+    def filters(self) -> dict[str, Callable[..., object]]:
+        return {"glm_faults": find_faults, "glm_guest_memory_mib": guest_memory_mib}

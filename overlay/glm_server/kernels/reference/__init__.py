@@ -12,6 +12,7 @@ from glm_server.kernels.reference.attention import (
     split_latents,
     store_latent,
 )
+from glm_server.kernels.reference.expert_slots import admit_experts, copy_experts
 from glm_server.kernels.reference.indexer import locate, select_keys, store_index_keys
 from glm_server.kernels.reference.norms import add_norm
 from glm_server.kernels.reference.router import route
@@ -29,9 +30,11 @@ from glm_server.kernels.reference.weights import (
 
 __all__ = [
     "add_norm",
+    "admit_experts",
     "allocate",
     "attend",
     "attend_in_part",
+    "copy_experts",
     "dequantize",
     "embed",
     "experts",

@@ -24,6 +24,8 @@ class _RecentWeights:
         self.entries: OrderedDict[tuple[PackedMatrix, int], Tensor] = OrderedDict()
 
     def get(self, matrix: PackedMatrix, index: int) -> Tensor:
+        if matrix.is_overwritten:
+            return _decode(matrix.quant, matrix.data[index])
         if (matrix, index) in self.entries:
             self.entries.move_to_end((matrix, index))
             return self.entries[matrix, index]

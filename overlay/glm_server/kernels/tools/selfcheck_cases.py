@@ -14,9 +14,11 @@ from glm_server.checkpoint.dimensions import INDEX_DIM, INDEX_HEADS, LATENT, ROP
 from glm_server.checkpoint.quant_types import QUANT_TYPES
 from glm_server.kernels.matrix import FeedForward, PackedMatrix
 from glm_server.kernels.ops import Ops
+from glm_server.kernels.pinning import pinned_bytes
 from glm_server.kernels.reference.attention import read_latent
 from glm_server.kernels.reference.indexer import read_index_keys
 from glm_server.kernels.routing_rule import RoutingRule
+from glm_server.kernels.slot_table import SlotTable
 from glm_server.kernels.tools import samples
 from glm_server.planning.geometry import INDEX_PAGE_BYTES, PAGE
 
@@ -47,6 +49,7 @@ def all_cases(device: torch.device) -> Iterator[Case]:
         yield from _attention_cases(cache_dtype, topk, device)
     yield from _indexer_cases(topk, device)
     yield from _norm_cases(hidden, device)
+    yield from _slot_cases(device)
 
 
 def _weights(
@@ -238,3 +241,25 @@ def _norm_cases(hidden: int, device: torch.device) -> Iterator[Case]:
     for rule in RoutingRule(8), RoutingRule(8, 8, 3, normalized=False):
         name, run = f"route, {rule.groups} groups", functools.partial(route, rule)
         yield Case(name, lambda: (torch.randn(9, 256, device=device),), run, 1e-5)
+
+
+def _slot_cases(device: torch.device) -> Iterator[Case]:
+    sizes, table = (4096, 1 << 16, 4), SlotTable.empty(32, 5, device)
+    ram = pinned_bytes(32 * sum(sizes), device).random_(256)
+
+    def steps() -> tuple[Tensor, ...]:
+        return (torch.randint(32, (4, 2, 4), dtype=torch.int32, device=device),)
+
+    def fetch(ops: Ops, steps: Tensor) -> Tensor:
+        for field, empty in (table.slot_of, -1), (table.expert_in, -1), (table.used_at, 0):
+            field.fill_(empty)
+        slots, spare = (
+            torch.zeros(n * sum(sizes), dtype=torch.uint8, device=device) for n in (5, 32)
+        )
+        for ids in steps:
+            _, copies = ops.admit_experts(ids, ids[:, 0].long(), table, True, True)
+            for listed, *ends in zip(copies, (ram, ram, slots), (slots, spare, spare), strict=True):
+                ops.copy_experts(listed, ends[0], ends[1], sizes)
+        return torch.cat([slots, spare]).float()
+
+    yield Case("admit_experts and copy_experts", steps, fetch, 0)

@@ -7,6 +7,7 @@ from glm_server.kernels.triton_ops.attention import (
     sparse_attention,
 )
 from glm_server.kernels.triton_ops.cache_writes import split_latents, store_index_keys, store_latent
+from glm_server.kernels.triton_ops.expert_slots import admit_experts, copy_experts
 from glm_server.kernels.triton_ops.indexer import locate, select_keys
 from glm_server.kernels.triton_ops.matmul import gated_mlp, linear, per_head
 from glm_server.kernels.triton_ops.mixture import experts
@@ -19,9 +20,11 @@ from glm_server.kernels.triton_ops.unpack import dequantize, embed
 
 __all__ = [
     "add_norm",
+    "admit_experts",
     "allocate",
     "attend",
     "attend_in_part",
+    "copy_experts",
     "dequantize",
     "embed",
     "experts",

@@ -15,6 +15,7 @@ from glm_server.machine.doctor.finding import Finding
 from glm_server.machine.gpus import OLDEST_CAPABILITY, Gpu
 from glm_server.machine.toolchain import toolchain_environment
 
+_LEAST_GB_PER_SECOND = 20  # 16 lanes of PCIe 4 carry up to 31
 _CU_INIT = "import ctypes; print(ctypes.CDLL('libcuda.so.1').cuInit(0))"
 _CU_INIT_REMEDIES = {
     "3": "turn HMM off, as the hmm check says",
@@ -66,6 +67,19 @@ def check_capability(gpus: Sequence[Gpu]) -> Finding:
         remedy = "the kernels need SM80 or newer; hide older cards with CUDA_VISIBLE_DEVICES"
         return Finding("capability", "fail", detail, remedy)
     return Finding("capability", "ok", detail)
+
+
+def check_host_copies() -> Finding:
+    """With --expert-ram, this rate sets the speed."""
+    command = [sys.executable, "-P", "-m", "glm_server.machine.doctor.host_copy"]
+    passed, detail = run_bounded(command, 180, {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"})
+    if not passed:
+        return Finding("PCIe speed", "warn", f"was not measured: {detail}", "mend the checks above")
+    rates = json.loads(detail)
+    detail = f"{', '.join(f'{rate:.0f}' for rate in rates)} GB/s from RAM to each card"
+    if min(rates, default=0) < _LEAST_GB_PER_SECOND:
+        return Finding("PCIe speed", "warn", detail, "use x16 slots of PCIe 4 or 5, with no riser")
+    return Finding("PCIe speed", "ok", detail)
 
 
 def check_all_reduce(ranks: int, backend: str = "nccl", seconds: float = 180) -> Finding:

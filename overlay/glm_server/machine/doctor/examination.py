@@ -34,6 +34,7 @@ def _examine_gpus(root: Path, cards: list[Path]) -> Iterator[Finding]:
     yield from driver.check_module(root)
     yield pci.check_iommu(cards)
     yield pci.check_acs(cards)
+    yield pci.check_link_widths(cards)
     if not driver.kernel_version(root):
         return
     yield driver.check_nodes(root)
@@ -48,6 +49,7 @@ def _examine_gpus(root: Path, cards: list[Path]) -> Iterator[Finding]:
         yield Finding("capability", "fail", f"{refusal.subject}: {refusal.cause}", "mend the above")
         return
     yield cuda.check_capability(gpus)
+    yield cuda.check_host_copies()
     yield (summed := cuda.check_all_reduce(len(gpus)))
     if summed.status == "ok":
         yield cuda.check_pcie_all_reduce(gpus)

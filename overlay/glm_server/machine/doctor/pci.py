@@ -21,6 +21,22 @@ def nvidia_cards(root: Path) -> list[Path]:
     ]
 
 
+def check_link_widths(cards: list[Path]) -> Finding:
+    widths = {
+        card.name: [int(text_of(card / f"{kind}_link_width") or 0) for kind in ("current", "max")]
+        for card in cards
+    }
+    narrow = [
+        f"{name} has {now} of {most} lanes" for name, (now, most) in widths.items() if now < most
+    ]
+    if narrow:
+        remedy = "move it to a full x16 slot, and check the riser and the BIOS's bifurcation"
+        return Finding("PCIe width", "warn", "; ".join(narrow), remedy)
+    if not any(most for _, most in widths.values()):
+        return Finding("PCIe width", "skip", "the kernel does not say")
+    return Finding("PCIe width", "ok", ", ".join(f"x{now}" for now, _ in widths.values()))
+
+
 def check_binding(cards: list[Path]) -> Finding:
     drivers = {card.name: (card / "driver").resolve().name for card in cards}
     held = {card: name for card, name in drivers.items() if name not in ("nvidia", "driver")}

@@ -19,7 +19,7 @@ _MOST_CACHED_TOKENS = 128 * 8192
 
 
 def time_llama_cpp(
-    folder: Path, file: Path, cases: Sequence[Case], on_gpu: bool
+    folder: Path, file: Path, cases: Sequence[Case], on_gpu: bool, *flags: str
 ) -> dict[Case, float]:
     """The microseconds of each case that it can run."""
     times = {}
@@ -27,14 +27,16 @@ def time_llama_cpp(
         batches = [c.batch for c in cases if c.context == context]
         # Its own warm-up is 16 tokens, so the first run is repeated.
         runs = [1, *sorted({max(n, 1) for n in batches if n * context <= _MOST_CACHED_TOKENS})]
-        for row in _run(folder / PROGRAM, file, context, runs, on_gpu)[1:]:
+        for row in _run(folder / PROGRAM, file, context, runs, on_gpu, *flags)[1:]:
             times[Case(row["pl"], context)] = row["t_tg"] / row["tg"] * 1e6
             if row["pl"] == runs[1]:
                 times[Case(0, context)] = row["t_pp"] * 1e6
     return {case: times[case] for case in cases if case in times}
 
 
-def _run(program: Path, file: Path, context: int, batches: list[int], on_gpu: bool) -> list[dict]:
+def _run(
+    program: Path, file: Path, context: int, batches: list[int], on_gpu: bool, *flags: str
+) -> list[dict]:
     options = {
         "-m": file,
         "-c": max(batches) * (context + _STEPS + 256),
@@ -50,7 +52,10 @@ def _run(program: Path, file: Path, context: int, batches: list[int], on_gpu: bo
     }
     words = [str(word) for option in options.items() for word in option]
     result = subprocess.run(
-        [program.resolve(), *words, "-pps"], capture_output=True, text=True, errors="replace"
+        [program.resolve(), *words, *flags, "-pps"],
+        capture_output=True,
+        text=True,
+        errors="replace",
     )
     rows = [json.loads(line) for line in result.stdout.splitlines() if line.startswith("{")]
     if result.returncode or len(rows) != len(batches):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from glm_server.kernels.tools.bench.plot import bar_chart
+from glm_server.model.bench.offloaded import HEADING, Offloaded
 from glm_server.planning.sizes import format_bytes
 
 _SHOWN_KERNELS = 14
@@ -43,6 +44,7 @@ class Report:
     out: Path | None
     results: list[Result] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
+    offloaded: list[Offloaded] = field(default_factory=list)
 
     @property
     def title(self) -> str:
@@ -60,6 +62,7 @@ class Report:
             for each in self.results
         ]
         report = {"version": 1, **self.setup, "results": results, "skipped": self.skipped}
+        report["offloaded"] = list(map(asdict, self.offloaded))
         (self.out / "model.json").write_text(json.dumps(report, indent=1) + "\n")
         bars = [(each.case, ratio) for each in self.results if (ratio := each.speedups[1])]
         title = "A layer's speed relative to llama.cpp" if bars else "Share of copy bandwidth"
@@ -86,3 +89,12 @@ class Report:
             print(f"{case:22}not run: {reason}")
         planned = format_bytes(self.setup["planned_bytes"])
         print(f"Peak memory leaves out the cache. For the same, the plan allows {planned}.")
+        if self.offloaded:
+            setup = self.setup
+            fetch, copy = setup["fetch_gb_per_s"], setup["host_copy_gb_per_s"]
+            print(
+                f"\nWith the experts of {setup['expert_ram_layers']} layers in RAM, and "
+                f"{setup['expert_slots']} slots for each. Misses are fetched at {fetch:.1f} GB/s, "
+                f"which is {fetch / copy:.0%} of a plain copy."
+            )
+            print(HEADING, *self.offloaded, sep="\n")

@@ -20,6 +20,7 @@ from glm_server.kernels.tools.bench.timing import ceilings
 from glm_server.model.bench import steps
 from glm_server.model.bench.blueprint import Blueprint, Table
 from glm_server.model.bench.llama_cpp import time_llama_cpp
+from glm_server.model.bench.offloaded import copy_rates, time_offloaded
 from glm_server.model.bench.random_weights import fill_files, random_matrices
 from glm_server.model.bench.report import Report, Result
 from glm_server.model.bench.settings import Settings
@@ -27,6 +28,7 @@ from glm_server.model.bench.sparse_file import write_set
 from glm_server.model.collectives import Alone
 from glm_server.model.loading import Loader
 from glm_server.planning.budget import Workload, budget_of
+from glm_server.planning.offload import Offload, backed_layers
 from glm_server.planning.sizes import GIB, format_bytes
 
 # Left free beside the weights: one layer's cache for 128 requests of 128K, and a step's workspace.
@@ -56,9 +58,11 @@ def run_benchmark(settings: Settings) -> Report:
         if settings.llama_cpp:
             _check_disk(gguf, folder)
             fill_files(gguf, device)
-        half = blueprint.layers // 2 if settings.llama_cpp else 0
+        half = blueprint.layers // 2 if settings.llama_cpp and not settings.expert_ram else 0
         _time_ours(settings, gguf, device, half, report)
-        if settings.llama_cpp:
+        if settings.expert_ram:
+            _time_offloaded(settings, gguf, device, report)
+        elif settings.llama_cpp:
             torch.cuda.empty_cache()
             files = first, write_set(replace(blueprint, layers=half), folder, longer=first)
             whole, shorter = (
@@ -132,14 +136,47 @@ def _setup(settings: Settings, gguf: GgufModel, device: torch.device) -> dict[st
     }
 
 
-def _time_ours(
-    settings: Settings, gguf: GgufModel, device: torch.device, half: int, report: Report
-) -> None:
+def _loader(settings: Settings, gguf: GgufModel, device: torch.device) -> Loader:
     ops = load_ops("triton" if device.type == "cuda" else "torch")
     longest = max(case.context for case in settings.cases)
     loader = Loader(gguf, ops, device, torch.bfloat16, longest, Alone(settings.tp))
     loader = replace(loader, shard_ranks=Alone(settings.shards))
-    decoder = (loader if settings.llama_cpp else replace(loader, read=random_matrices)).decoder()
+    return loader if settings.llama_cpp else replace(loader, read=random_matrices)
+
+
+def _time_offloaded(
+    settings: Settings, gguf: GgufModel, device: torch.device, report: Report
+) -> None:
+    experts, on_gpu = gguf.config.n_routed_experts, device.type == "cuda"
+    sizes = backed_layers(gguf, settings.tp, on_gpu, settings.expert_ram)
+    offload = Offload(sizes, experts, min(settings.expert_slots or experts * 3 // 5, experts))
+    if not sizes:
+        raise Refusal("--expert-ram", "holds no layer's experts", "give more")
+    loader = _loader(settings, gguf, device)
+    decoder = replace(loader, backed_layers=list(sizes), expert_slots=offload.slots).decoder()
+    assert decoder.expert_ram
+    report.setup |= copy_rates(decoder, decoder.expert_ram.layers[0])
+    report.setup |= {"expert_ram_layers": len(sizes), "expert_slots": offload.slots}
+    resident = {result.case: result.microseconds for result in report.results}
+    cases = [case for case in settings.cases if str(case) in resident]
+    for row in (row for case in cases for row in time_offloaded(decoder, case, device)):
+        report.offloaded.append(replace(row, resident_microseconds=resident[row.case]))
+        report.save()
+    del decoder
+    if settings.llama_cpp:  # it gets as many whole layers as our slots and spares would hold
+        torch.cuda.empty_cache()
+        on_cpu = max(len(sizes) - offload.card_bytes // max(sizes.values()), 0)
+        flags = "--n-cpu-moe", str(report.setup.setdefault("n_cpu_moe", on_cpu))
+        times = time_llama_cpp(settings.llama_cpp, Path(gguf.files[0]), cases, on_gpu, *flags)
+        for row in report.offloaded:
+            row.llama_cpp_microseconds = {str(case): it for case, it in times.items()}.get(row.case)
+        report.save()
+
+
+def _time_ours(
+    settings: Settings, gguf: GgufModel, device: torch.device, half: int, report: Report
+) -> None:
+    decoder = _loader(settings, gguf, device).decoder()
     cases = [case for case in settings.cases if steps.fits(case, device)]
     report.skipped = {str(c): "its cache does not fit" for c in settings.cases if c not in cases}
     if device.type == "cuda":

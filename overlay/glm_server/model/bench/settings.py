@@ -37,6 +37,8 @@ class Settings:
     out: Path | None = None
     toy: bool = False
     shards: int = 1
+    expert_ram: int = 0
+    expert_slots: int | None = None  # by default 60% of the experts, for about as many hits
 
     @property
     def cases(self) -> list[Case]:

@@ -38,7 +38,7 @@ class Timing:
 
 
 @dataclass(frozen=True)
-class _Work:
+class Work:
     ids: Tensor
     step: Step
     wanted: slice
@@ -47,18 +47,18 @@ class _Work:
         return logits_of(decoder, self.ids, self.step, self.wanted)
 
 
-def _work(decoder: Decoder, case: Case, cache: PagedCache) -> _Work:
+def work_for(decoder: Decoder, case: Case, cache: PagedCache) -> Work:
     assert decoder.head
     device = decoder.head.matrix.data.device
     ids = torch.randint(decoder.head.matrix.rows // 2, (case.tokens,), device=device)
     each = torch.arange(case.tokens, device=device)
     if case.batch:
-        return _Work(ids, cache.step(each, torch.full_like(each, case.context - 1)), slice(None))
+        return Work(ids, cache.step(each, torch.full_like(each, case.context - 1)), slice(None))
     step, spans = cache.step(torch.zeros_like(each), each), [(case.tokens, case.tokens)]
-    return _Work(ids, replace(step, is_prefill=True, spans=spans), slice(-1, None))
+    return Work(ids, replace(step, is_prefill=True, spans=spans), slice(-1, None))
 
 
-def _launches(decoder: Decoder, work: _Work) -> list[Launch]:
+def _launches(decoder: Decoder, work: Work) -> list[Launch]:
     with recording(target_of(work.ids.device)) as launches:
         work(decoder)
     return launches
@@ -68,7 +68,7 @@ def compile_for(decoder: Decoder, cases: list[Case], device: torch.device) -> No
     launches = []
     for case in cases:
         cache = PagedCache(decoder, max(case.batch, 1), case.context, torch.bfloat16, device, 1)
-        launches += _launches(decoder, _work(decoder, case, cache))
+        launches += _launches(decoder, work_for(decoder, case, cache))
         del cache
     compile_ahead(launches, target_of(device).capability)
 
@@ -87,7 +87,7 @@ def time_case(decoder: Decoder, case: Case, device: torch.device, *depths: int) 
     caches = fits(case, device)
     cache = PagedCache(decoder, max(case.batch, 1), case.context, torch.bfloat16, device, caches)
     cache.fill_at_random()
-    work = _work(decoder, case, cache)
+    work = work_for(decoder, case, cache)
     timings = []
     for depth in len(decoder.layers), *depths:
         some = replace(decoder, layers=decoder.layers[:depth])
@@ -95,11 +95,11 @@ def time_case(decoder: Decoder, case: Case, device: torch.device, *depths: int) 
         if device.type == "cuda":
             timings.append(_on_gpu(some, case, work, timing, cache.nbytes))
         else:
-            timings.append(replace(timing, microseconds=_wall_time(partial(work, some))))
+            timings.append(replace(timing, microseconds=wall_time(partial(work, some))))
     return timings
 
 
-def _on_gpu(decoder: Decoder, case: Case, work: _Work, timing: Timing, cache_bytes: int) -> Timing:
+def _on_gpu(decoder: Decoder, case: Case, work: Work, timing: Timing, cache_bytes: int) -> Timing:
     def eager() -> Tensor:
         return work(decoder)
 
@@ -112,14 +112,16 @@ def _on_gpu(decoder: Decoder, case: Case, work: _Work, timing: Timing, cache_byt
         run, microseconds = graph.replay, statistics.median(replay_times(graph, 15))
     else:
         run, result = eager, eager()
-        microseconds = statistics.median(_wall_time(eager) for _ in range(3))
+        microseconds = statistics.median(wall_time(eager) for _ in range(3))
     if not torch.equal(result, expected):  # as for any NaN
         raise Refusal(case, "a repeat gave other logits", "report it with `selftest`")
     shares = kernel_shares(run, _launches(decoder, work))
     return replace(timing, microseconds=microseconds, peak_bytes=peak, kernel_shares=shares)
 
 
-def _wall_time(work: Callable[[], Tensor]) -> float:
+def wall_time(work: Callable[[], object]) -> float:
     start = time.perf_counter()
-    work().flatten()[0].item()
+    work()
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
     return (time.perf_counter() - start) * 1e6

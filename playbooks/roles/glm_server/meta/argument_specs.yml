@@ -132,7 +132,7 @@ argument_specs:
         description: On Proxmox, the root disk. It can grow, and never shrinks.
         type: int
       glm_server_guest_memory_gib:
-        description: 0 is 90% of the host's on Proxmox, and no limit on plain LXC.
+        description: 0 is no limit on plain LXC. On Proxmox it is 90% of the host's, or more if --expert-ram and --ram-cache need it.
         type: int
       glm_server_guest_memlock:
         description: The guest's limit on locked memory, in bytes. NCCL and the loader pin memory.

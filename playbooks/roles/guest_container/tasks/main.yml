@@ -34,7 +34,7 @@
       dns: "{{ glm_server_guest_dns }}"
       storage: "{{ glm_server_guest_storage }}"
       disk_gib: "{{ glm_server_guest_disk_gib | int }}"
-      memory_mib: "{{ glm_server_guest_memory_gib | int * 1024 or ansible_facts.memtotal_mb * 9 // 10 }}"
+      memory_mib: "{{ glm_server_guest_memory_gib | glm_guest_memory_mib(glm_server_arguments, ansible_facts.memtotal_mb) }}"
       memlock: "{{ glm_server_guest_memlock | string }}"
       limits_memory: "{{ glm_server_guest_memory_gib | int > 0 }}"
   register: __guest_container_result

@@ -10,9 +10,10 @@
   block:
     - name: Check the service's arguments and plan the model, before any download
       glm_run:
-        # A local model is read as the service's user, who must be able to.
+        # A local model is read as the service's user, who must be able to. The unit lifts memlock too.
         argv: >-
-          {{ ([] if __server_model_is_remote else ['runuser', '-u', 'glm-server', '--'])
+          {{ ['sh', '-c', 'ulimit -l unlimited 2>/dev/null; exec "$@"', '-']
+             + ([] if __server_model_is_remote else ['runuser', '-u', 'glm-server', '--'])
              + [__server_environment_release ~ '/glm-server', 'serve'] + __server_model_words
              + __glm_server_serve_arguments + ['--dry-run'] }}
         env: "{{ glm_server_install_env | combine(__glm_server_env, {'GLM_SERVER_MODELS': __glm_server_pulled, 'GLM_SERVER_API_KEY': 'unused'}) }}"

@@ -15,6 +15,7 @@ __server_service_ask:
   - --api-key-file=/etc/glm-server/api-key
 # Those that selftest can try.
 __server_service_options: >-
-  {{ glm_server_arguments | map('string') | map('split', '=') | map('first') | select('in', ['--mtp', '--ram-cache']) | list }}
+  {{ glm_server_arguments | map('string') | map('split', '=') | map('first') | select('in', ['--mtp', '--ram-cache']) | list
+     + (['--expert-ram=1GiB'] if glm_server_arguments | map('string') | select('match', '--expert-ram') | list else []) }}
 __server_service_pass: >-
   {{ __server_environment_release }}/passed-{{ __glm_server_host.loaded_version }}{{ __server_service_options | join }}

@@ -13,6 +13,7 @@ from glm_server.checkpoint.quant_types import QUANT_TYPES, QuantType
 from glm_server.kernels import triton_ops as ops
 from glm_server.kernels.matrix import PackedMatrix
 from glm_server.kernels.routing_rule import RoutingRule
+from glm_server.kernels.slot_table import SlotTable
 from glm_server.kernels.tools.offline.architectures import Architecture
 from glm_server.kernels.tools.offline.compiler import in_parallel, variants_of
 from glm_server.kernels.tools.offline.machine_code import KernelReport, report
@@ -55,6 +56,7 @@ def record(target: Target, with_every_tile: Collection[str] = ()) -> list[Launch
                 )
         _scaled_experts()
         _uneven_ranks()
+        _expert_slots()
         _attention()
         _indexer()
         _norms()
@@ -117,6 +119,16 @@ def _uneven_ranks() -> None:
             queries = _new(tokens, heads * tp, LATENT), _new(tokens, heads * tp, ROPE)
             ops.attend_in_part(*queries, *rope, cache, rows, 1 / 16)
             ops.merge_heads(_new(tokens, heads, tp, LATENT), _floats(tokens, heads, tp), values)
+
+
+def _expert_slots() -> None:
+    sizes = tuple(part.nbytes for part in _feed_forward(QUANT_TYPES["Q4_K"], 1))
+    for experts, slots in (EXPERTS, 48), (683, 400):
+        table = SlotTable.empty(experts, slots, torch.device("meta"))
+        for evicts, spills in (True, False), (True, True), (False, True):
+            _, copies = ops.admit_experts(_ints(1, CHOICES), _longs(1), table, evicts, spills)
+        source, target = (_new(n * sum(sizes), dtype=torch.uint8) for n in (experts, slots))
+        ops.copy_experts(copies[0], source, target, sizes)
 
 
 def _feed_forward(quant: QuantType, stack: int) -> tuple[PackedMatrix, PackedMatrix, PackedMatrix]:

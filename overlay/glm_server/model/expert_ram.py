@@ -1,0 +1,81 @@
+"""All the layers whose experts are in RAM, and the two spare buffers that they take turns with."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from glm_server.checkpoint.config import ModelConfig
+from glm_server.kernels.matrix import FeedForward
+from glm_server.model.backed_experts import BackedExperts
+from glm_server.model.step import Step
+
+# With this many routes for each expert, a prompt uses 95% of them, so all are fetched ahead.
+_STREAMING_LOAD = 3
+
+
+@dataclass(frozen=True)
+class Traffic:
+    hits: int = 0
+    misses: int = 0
+    fetched_bytes: int = 0
+
+    def __sub__(self, earlier: Traffic) -> Traffic:
+        return Traffic(*(now - getattr(earlier, name) for name, now in vars(self).items()))
+
+    @property
+    def hit_rate(self) -> float | None:
+        return self.hits / (self.hits + self.misses) if self.hits + self.misses else None
+
+
+class ExpertRam:
+    def __init__(self, config: ModelConfig, layers: Mapping[int, BackedExperts]) -> None:
+        self._turns = {layer: turn for turn, layer in enumerate(layers)}
+        self.layers = list(layers.values())
+        size, device = max(len(it.ram) for it in self.layers), self.layers[0].slots.device
+        self._spares = [torch.zeros(size, dtype=torch.uint8, device=device) for _ in range(2)]
+        self._side = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._streams_from = _STREAMING_LOAD * config.n_routed_experts // config.num_experts_per_tok
+        self._cached: list[list[int]] = []  # while a prompt streams: what each layer's slots hold
+        self._started = self._streamed_bytes = 0
+
+    def begin(self, step: Step) -> None:
+        self._cached, self._started = [], 0
+        if step.is_prefill and len(step.positions) >= self._streams_from:
+            tables = (layer.table.expert_in.tolist() for layer in self.layers)
+            self._cached = [[expert for expert in table if expert >= 0] for table in tables]
+            self._start_next()
+
+    def experts_for(self, layer: int, ids: Tensor, step: Step) -> tuple[FeedForward, Tensor]:
+        """Matrices on the card that hold the experts `ids`, and their places among those."""
+        turn = self._turns[layer]
+        if not self._cached:
+            return self.layers[turn].fetch(ids, step, self._spare(turn))
+        if self._started == turn + 1:  # a prompt that runs in halves comes here twice
+            if self._side:
+                torch.cuda.current_stream().wait_stream(self._side)
+            self._start_next()
+        return self.layers[turn].matrices_in(self._spare(turn)), ids
+
+    def traffic(self) -> Traffic:
+        """Since the start. Streamed layers add bytes, but neither hits nor misses."""
+        hits, misses = zip(*(layer.table.counts.tolist() for layer in self.layers), strict=True)
+        sizes = (count * sum(it.sizes) for count, it in zip(misses, self.layers, strict=True))
+        return Traffic(sum(hits), sum(misses), sum(sizes) + self._streamed_bytes)
+
+    def _spare(self, turn: int) -> Tensor:
+        return self._spares[turn % 2][: len(self.layers[turn].ram)]
+
+    def _start_next(self) -> None:
+        turn, self._started = self._started, self._started + 1
+        if turn == len(self.layers):
+            return
+        if self._side:  # for the layer before last, which read this spare
+            self._side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._side):
+            self._streamed_bytes += self.layers[turn].copy_all(
+                self._spare(turn), self._cached[turn]
+            )

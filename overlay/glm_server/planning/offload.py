@@ -1,0 +1,47 @@
+"""Which layers keep their experts in the host's RAM, and what that costs each card."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from glm_server.checkpoint.local import Model
+from glm_server.planning.weights import weights_of
+
+_SPARES = 2  # whole layers: one is computed while the next is fetched
+
+
+@dataclass(frozen=True)
+class Offload:
+    """Of the fullest rank."""
+
+    sizes: dict[int, int]  # the bytes of experts in each layer that RAM backs
+    experts: int
+    slots: int  # for each of those layers
+
+    @property
+    def ram_bytes(self) -> int:
+        return sum(self.sizes.values())
+
+    @property
+    def card_bytes(self) -> int:
+        spares = _SPARES * max(self.sizes.values(), default=0)
+        return spares + -(-self.ram_bytes * self.slots // self.experts)
+
+    def more_slots_in(self, free: int) -> int:
+        fitting = max(free, 0) * self.experts // self.ram_bytes if self.sizes else 0
+        return min(fitting, self.experts - self.slots)
+
+
+def expert_bytes(model: Model, tp: int, repacked: bool) -> dict[int, int]:
+    """Of each layer. The NextN block runs several times a step, so it always stays on the card."""
+    layers = range(model.config.first_k_dense_replace, model.config.num_hidden_layers)
+    return {n: weights_of(model, tp, range(n, n + 1), 2, repacked).experts for n in layers}
+
+
+def backed_layers(model: Model, tp: int, repacked: bool, ram: int) -> dict[int, int]:
+    """As many as `ram` holds, for all ranks together."""
+    backed = {}
+    for layer, size in expert_bytes(model, tp, repacked).items() if ram else ():
+        if size * tp <= ram:
+            backed[layer], ram = size, ram - size * tp
+    return backed
