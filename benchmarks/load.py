@@ -27,6 +27,13 @@ STREAMS, PROMPTS, NEW_TOKENS = 64, 8, 200
 # A quarter of what the streams need at their longest, admitted with no margin.
 _CRAMPED = ["--max-total-tokens=4096", "--schedule-conservativeness=0.01", "--context=1k"]
 _NEVER_STOP = dict.fromkeys(open_model(DEMO_MODEL).vocabulary.stop_ids(), -100)
+_TEAM, _OTHERS = ("ann", "bob", "cat"), "others"
+_COUNTERS = {
+    "prompt_tokens": "prompt_tokens",
+    "cached_tokens": "cached_tokens",
+    "generated_tokens": "completion_tokens",
+}
+Usage = Counter[tuple[str, str]]
 _BAD_FIELDS: list[dict[str, Any]] = [
     {"input_ids": [999_999]},
     {"sampling_params": {"top_k": 10**12}},
@@ -41,28 +48,50 @@ class Result:
     retractions: int
     megabytes: list[float]  # after each round
     harms: list[Harm]
+    is_usage_exact: bool
     idle_core_share: float | None = None
 
     @property
     def is_sound(self) -> bool:
         is_flat = self.megabytes[-1] < 1.05 * self.megabytes[0]
         return (
-            is_flat and self.retractions > 0 and set(self.outcomes) == {"equal", "left", "refused"}
+            is_flat
+            and self.is_usage_exact
+            and self.retractions > 0
+            and set(self.outcomes) == {"equal", "left", "refused"}
         )
 
 
-async def _stream(client: httpx.AsyncClient, ids: list[int], leave_after: int | None = None) -> Any:
+async def _stream(
+    client: httpx.AsyncClient,
+    name: str,
+    ids: list[int],
+    used: Usage,
+    leave_after: int | None = None,
+) -> Any:
     # With ignore_eos, sglang would reserve each reply's whole length, and never need to retract.
     sampling = {"temperature": 0, "max_new_tokens": NEW_TOKENS, "logit_bias": _NEVER_STOP}
     body = {"input_ids": ids, "sampling_params": sampling, "stream": True}
-    tokens = None
-    async with client.stream("POST", "/generate", json=body) as reply:
+    async with client.stream("POST", "/generate", json=body, headers=_key_of(name)) as reply:
         async for line in reply.aiter_lines():
             if line.startswith("data: {"):
-                tokens = json.loads(line[6:])["output_ids"]
-                if leave_after and len(tokens) >= leave_after:
+                last = json.loads(line[6:])
+                if leave_after and len(last["output_ids"]) >= leave_after:
                     return None
-    return tokens
+    used[name, "requests"] += 1
+    for counter, field in _COUNTERS.items():
+        used[name, counter] += last["meta_info"][field]
+    return last["output_ids"]
+
+
+def _key_of(name: str) -> dict[str, str]:
+    return {"x-api-key": f"{name}-key"}
+
+
+def _counted(metrics: str) -> Usage:
+    """The server's counts, for the keys whose streams all finish."""
+    lines = re.findall(r'(?m)^glm_server_(\w+)_total{key="(\w+)".*} (\S+)$', metrics)
+    return Counter({(name, what): int(float(n)) for what, name, n in lines if name in _TEAM})
 
 
 async def _run(url: str, server: psutil.Process, rounds: int, timed: bool) -> Result:
@@ -72,11 +101,13 @@ async def _run(url: str, server: psutil.Process, rounds: int, timed: bool) -> Re
         shared[: rng.choice([0, 70])] + rng.choices(range(500), k=rng.randint(10, 50))
         for _ in range(PROMPTS)
     ]
+    used: Usage = Counter()
     processes = [server, *server.children(recursive=True)]
 
     async def one_stream(number: int) -> str:
         leave_after = rng.randint(1, NEW_TOKENS - 1) if number % 5 == 0 else None
-        tokens = await _stream(client, prompts[number % PROMPTS], leave_after)
+        name = _OTHERS if leave_after else _TEAM[number % len(_TEAM)]
+        tokens = await _stream(client, name, prompts[number % PROMPTS], used, leave_after)
         return (
             "left" if leave_after else "equal" if tokens == alone[number % PROMPTS] else "DIFFERENT"
         )
@@ -91,9 +122,9 @@ async def _run(url: str, server: psutil.Process, rounds: int, timed: bool) -> Re
 
     limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
     async with httpx.AsyncClient(
-        base_url=url, timeout=600, limits=limits, trust_env=False
+        base_url=url, timeout=600, limits=limits, trust_env=False, headers=_key_of(_OTHERS)
     ) as client:
-        alone = [await _stream(client, prompt) for prompt in prompts]
+        alone = [await _stream(client, _TEAM[0], prompt, used) for prompt in prompts]
         outcomes: Counter[str] = Counter()
         megabytes, start = [], time.monotonic()
         for _ in range(rounds):
@@ -104,7 +135,9 @@ async def _run(url: str, server: psutil.Process, rounds: int, timed: bool) -> Re
         metrics = (await client.get("/metrics")).text
         harms = await measure_harms(client, processes) if timed else []
     counts = re.findall(r"(?m)^sglang:num_retracted_requests_total\S* (\S+)$", metrics)
-    result = Result(outcomes, rate, int(sum(map(float, counts))), megabytes, harms)
+    result = Result(
+        outcomes, rate, int(sum(map(float, counts))), megabytes, harms, _counted(metrics) == used
+    )
     if timed:
         await asyncio.sleep(3)
         busy = cpu_seconds()
@@ -116,7 +149,12 @@ async def _run(url: str, server: psutil.Process, rounds: int, timed: bool) -> Re
 def measure(rounds: int, timed: bool, shards: int) -> Result:
     with tempfile.TemporaryDirectory() as folder:
         flags = ["--device=cpu", "--dtype=float32", f"--cache-shards={shards}", *_CRAMPED]
-        with trial_server(flags, Path(folder) / "log") as (client, server):
+        keys = Path(folder, "keys")
+        keys.write_text("".join(f"{name} {name}-key\n" for name in (*_TEAM, _OTHERS)))
+        with trial_server([*flags, f"--api-key-file={keys}"], Path(folder) / "log") as (
+            client,
+            server,
+        ):
             return asyncio.run(_run(client.url, server, rounds, timed))
 
 
@@ -130,6 +168,9 @@ def main() -> None:
         options.rounds, timed=not options.only_correctness, shards=options.cache_shards
     )
     print(f"outcomes       {dict(result.outcomes)}")
+    print(
+        f"usage          {'equals' if result.is_usage_exact else 'DIFFERS FROM'} the replies' sums"
+    )
     print(f"retractions    {result.retractions}")
     print(f"throughput     {result.tokens_per_second:.0f} tokens/s in finished streams")
     print(f"memory, MB     {', '.join(f'{size:.0f}' for size in result.megabytes)}")

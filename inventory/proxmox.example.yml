@@ -24,5 +24,10 @@ glm_servers:
       glm_server_guest_gateway: 192.0.2.1
       # glm_server_gpus: [0, 1, 2, 3]  # all, by default
 
+      # A key for each developer, and TLS. See docs/team.md.
+      # glm_server_keys: {alice: "{{ vault_alice }}", bob: "{{ vault_bob }}"}
+      # glm_server_tls_cert: ~/certs/glm.crt
+      # glm_server_tls_key: ~/certs/glm.key
+
       # A first install often needs one reboot. Without this, the playbook stops and says so.
       # glm_server_allow_reboot: true

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 pytest.register_assert_rewrite("tests.support")
-_COSTLY = "demo", "scripted", "two_ranks", "sglang_plugin"
+_COSTLY = "demo", "scripted", "two_ranks", "team", "sglang_plugin"
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -1,9 +1,14 @@
+import json
 import re
+from collections import Counter
 
 import httpx
+import pytest
+
+from tests.support.servers import wait_until
 
 OPEN = {
-    *("/health", "/generate", "/tokenize", "/detokenize", "/v1/tokenize", "/v1/detokenize"),
+    *("/", "/health", "/generate", "/tokenize", "/detokenize", "/v1/tokenize", "/v1/detokenize"),
     *("/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/messages/count_tokens"),
     *("/v1/models", "/v1/models/x", "/v1/responses", "/v1/responses/x", "/v1/responses/x/cancel"),
 }
@@ -20,9 +25,17 @@ def test_either_header_carries_the_key(demo):
     assert status(demo, "/v1/models", authorization=f"Basic {demo.key}") == 401
 
 
-def test_only_health_needs_no_key(demo):
-    assert status(demo, "/health") == 200
-    for path in ("/v1/models", "/metrics", "/health_generate", "/health/../server_info", "/docs"):
+def test_only_health_and_the_page_need_no_key(demo):
+    for path in "/health", "/", "/page/main.js":
+        assert status(demo, path) == 200
+    for path in (
+        "/v1/models",
+        "/metrics",
+        "/status",
+        "/health_generate",
+        "/health/../server_info",
+        "/docs",
+    ):
         assert status(demo, path) == 401
 
 
@@ -57,3 +70,25 @@ def test_cors_is_for_the_configured_origin_alone(demo):
 
 def test_metrics_are_on(http):
     assert "sglang:generation_tokens_total" in http.get("/metrics").text
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_usage_is_counted_as_it_is_reported(demo, http, streamed):
+    def used():
+        return Counter(http.get("/status").json()["usage"]["default"])
+
+    body = {"messages": [{"role": "user", "content": "A private word. " * 30}], "n": 2}
+    body |= {"max_tokens": 9, "stream": streamed, "stream_options": {"include_usage": True}}
+    before, reply = used(), http.post("/v1/chat/completions", json=body).text
+    usage = json.loads(reply.split("data: ")[-2] if streamed else reply)["usage"]
+    counts = (
+        usage["prompt_tokens"],
+        usage["prompt_tokens_details"]["cached_tokens"],
+        usage["completion_tokens"],
+    )
+    assert used() - before == {"requests": 1} | dict(
+        zip(("prompt_tokens", "cached_tokens", "generated_tokens"), counts, strict=True)
+    )
+    line = r"key=default \S+ status=200 prompt={} cached={} generated={} first_token=\S+ speed=\S+"
+    wait_until(lambda: re.search(line.format(*counts), demo.log), 5, "the request's line")
+    assert "private word" not in demo.log

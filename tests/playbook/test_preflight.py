@@ -5,6 +5,7 @@ import pytest
 import yaml
 
 from playbooks.plugins.filter.glm_preflight import find_faults, guest_memory_mib
+from playbooks.plugins.filter.glm_secrets import secret_faults
 from tests.playbook.checkout import ROLES, ROOT
 
 DEFAULTS = yaml.safe_load((ROLES / "glm_server/defaults/main.yml").read_text()) | {
@@ -42,7 +43,8 @@ def faults(**changes):
     )
     variables = {f"glm_server_{name}": value for name, value in changes.items()}
     assert variables.keys() <= DEFAULTS.keys()
-    return find_faults(DEFAULTS | variables, system | {"glm_host": host})
+    variables = DEFAULTS | variables
+    return find_faults(variables, system | {"glm_host": host}) + secret_faults(variables)
 
 
 @pytest.mark.parametrize(
@@ -101,6 +103,11 @@ def test_what_can_work_passes(changes):
         ({"model": "models/glm/a.gguf"}, "neither owner/repo:QUANT"),
         ({"model": "/srv/glm-models-old/a.gguf"}, "The guest sees only /srv/glm-models."),
         *(({"api_key": key}, "one word of ASCII") for key in ("a b", "clé", "k" * 513)),
+        ({"keys": {"ann lee": "k"}}, "name 1 must be"),
+        ({"keys": {"ann": None}}, "glm_server_keys.ann must be one word"),
+        ({"keys": {"ann": "k"}, "admin_key": "k"}, "is the same as glm_server_admin_key"),
+        ({"tls_cert": "a.crt"}, "Set both"),
+        ({"tls_cert": "a.crt", "tls_key": "a.key"}, "do not load: No such file"),
         ({"port": 1023}, "from 1024 to 65535"),
         ({"port": "65536"}, "from 1024 to 65535"),
         ({"env": {"GOOD": 1, "A-B": 1}}, "glm_server_env: A-B is not"),

@@ -70,11 +70,23 @@ def test_an_upgrade_keeps_the_key_and_the_models(rig, tmp_path):
     rig.variables |= newer
     assert "there is none to return to" in " ".join(rig.just("rollback").communicate()[0].split())
     key, files = key_of(rig), rig.host(listing := "find /srv -type f -printf '%p %i %T@\\n'")
-    assert PRODUCT in rig.converge()
+    output = rig.converge()
+    assert PRODUCT in output
+    assert "cross the network in the clear" in " ".join(output.split())
     assert (key_of(rig), rig.host(listing)) == (key, files)
     assert answers(key)
     assert rig.host("glm-server models").split()[::4][:2] == [f"{REPO}:Q8_0", "served"]
     assert rig.host("systemd-analyze verify --man=no glm-server.service 2>&1") == ""
+
+
+def test_named_keys_need_no_restart(rig):
+    pid, keys = unit(rig, "MainPID"), {"ann": "hush-ann"}
+    changes = {"glm_server_keys": keys, "glm_server_admin_key": "hush-admin"}
+    assert "hush" not in rig.converge("--tags", "service", "--diff", **changes)
+    assert all(map(answers, ("hush-ann", "hush-admin", key_of(rig))))
+    assert unit(rig, "MainPID") == pid
+    rig.host("glm-server keys revoke ann --api-key-file /etc/glm-server/keys")
+    wait_until(lambda: not answers("hush-ann"), 5, "the key to be revoked")
 
 
 def test_a_typo_leaves_the_server_running(rig):

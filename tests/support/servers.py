@@ -89,9 +89,10 @@ def serving(
     program=(GLM_SERVER, "serve"),
     key=None,
     ready="curl",
+    port=None,
     **variables,
 ):
-    port = free_port()
+    port = port or free_port()
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
     environment.pop("TRITON_INTERPRET", None)
     environment |= probe_environment(folder, probes) if probes is not None else {}

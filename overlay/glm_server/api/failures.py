@@ -27,6 +27,7 @@ _TYPES = {
     403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
+    429: "rate_limit_error",
     503: "overloaded_error",
 }
 
@@ -68,6 +69,7 @@ class Failure:
     def headers(self) -> dict[str, str]:
         return {
             401: {"WWW-Authenticate": "Bearer"},
+            429: {"Retry-After": str(RETRY_AFTER_SECONDS)},
             503: {"Retry-After": str(RETRY_AFTER_SECONDS)},
         }.get(self.status, {})
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import hmac
+import logging
 import re
 from collections.abc import Callable
 
@@ -12,15 +12,18 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from glm_server.api.access import Access
 from glm_server.api.failures import Failure
+from glm_server.api.key_file import ADMIN, METRICS
 
+CALLER = "glm_server.caller"  # in the scope: the key that was sent
 MAX_BODY_BYTES = 16 << 20  # a million tokens of text take about 5 MB
-_PUBLIC = re.compile(r"GET /health")
+_PUBLIC = re.compile(r"GET /(health|page/[\w.]+|)")
 INFERENCE = re.compile(
     r"POST /(generate|(v1/)?(de)?tokenize|v1/(chat/)?completions|v1/messages(/count_tokens)?)"
     r"|POST /v1/responses(/[\w-]+/cancel)?"
-    r"|GET /(metrics|v1/models(/.+)?|v1/responses/[\w-]+)"
+    r"|GET /(metrics|status|v1/models(/.+)?|v1/responses/[\w-]+)"
 )
 _TOO_LARGE = 413, f"The request body is past the limit of {MAX_BODY_BYTES:,} bytes."
+_log = logging.getLogger(__name__)
 
 
 class Gate:
@@ -30,6 +33,7 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
+        scope[CALLER] = self._access.holder_of(_offered(Headers(scope=scope)))
         denial = self._denial(scope)
         if scope["type"] == "websocket":
             return await (
@@ -40,27 +44,33 @@ class Gate:
                 return await self._app(scope, replaying(body, receive), send)
             denial = _TOO_LARGE
         failure = Failure(*denial)
+        if INFERENCE.fullmatch(route_of(scope)):
+            who = scope[CALLER] or "none", (scope.get("client") or "?")[0], failure.status
+            _log.info("Refused: key=%s from=%s status=%d", *who)
         await JSONResponse(failure.body(), failure.status, failure.headers)(scope, receive, send)
 
     def _denial(self, scope: Scope) -> tuple[int, str] | None:
-        headers = Headers(scope=scope)
-        route = f"{scope.get('method', 'WEBSOCKET')} {scope['path']}"
-        if not (_PUBLIC.fullmatch(route) or _carries(headers, self._access.admin_key)):
-            if self._access.key and not _carries(headers, self._access.key):
+        route, caller = route_of(scope), scope[CALLER]
+        if not _PUBLIC.fullmatch(route):
+            if caller is None:
                 return 401, "Send the API key as `Authorization: Bearer KEY` or `x-api-key: KEY`."
-            if not INFERENCE.fullmatch(route):
+            if caller.role == METRICS and route != "GET /metrics":
+                return 403, "This key opens only /metrics."
+            if caller.role != ADMIN and not INFERENCE.fullmatch(route):
                 return 403, "Not an inference route. The others need the key of --admin-key-file."
         if self._is_stopping():
             return 503, "The server is stopping."
-        return _TOO_LARGE if int(headers.get("content-length", 0)) > MAX_BODY_BYTES else None
+        length = int(Headers(scope=scope).get("content-length", 0))
+        return _TOO_LARGE if length > MAX_BODY_BYTES else None
 
 
-def _carries(headers: Headers, key: str | None) -> bool:
+def route_of(scope: Scope) -> str:
+    return f"{scope.get('method', 'WEBSOCKET')} {scope['path']}"
+
+
+def _offered(headers: Headers) -> tuple[str, str]:
     scheme, _, token = headers.get("authorization", "").partition(" ")
-    offered = [headers.get("x-api-key", ""), token if scheme.lower() == "bearer" else ""]
-    return bool(key) and any(
-        hmac.compare_digest(o.strip().encode(), str(key).encode()) for o in offered
-    )
+    return headers.get("x-api-key", ""), token if scheme.lower() == "bearer" else ""
 
 
 async def _read_body(receive: Receive) -> Message | None:

@@ -16,6 +16,7 @@ from glm_server.cli.connect import connect
 from glm_server.cli.doctor import doctor
 from glm_server.cli.inspect import inspect
 from glm_server.cli.kernels import kernels
+from glm_server.cli.keys import keys
 from glm_server.cli.models import models
 from glm_server.cli.patch import patch
 from glm_server.cli.plan import plan
@@ -33,6 +34,7 @@ app = typer.Typer(
 app.command(context_settings={"ignore_unknown_options": True})(serve)
 for command in (inspect, plan, pull, doctor, selftest, check, connect, kernels):
     app.command()(command)
+app.add_typer(keys, name="keys")
 app.add_typer(models, name="models")
 app.add_typer(patch, name="patch")
 bench = typer.Typer(help="Time the kernels, the model, or a running server.", no_args_is_help=True)

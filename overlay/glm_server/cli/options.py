@@ -17,9 +17,10 @@ MODEL_HELP = (
 )
 Model = Annotated[str, Argument(metavar="MODEL", help=MODEL_HELP, show_default=False)]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
-_KEY_FILE = Option(
-    readable=False, help="A file that holds the API key. Default: $GLM_SERVER_API_KEY."
-)
+_KEY_FILE = Option(readable=False, help="A file of API keys. Default: $GLM_SERVER_API_KEY.")
+CaFile = Annotated[
+    Path | None, Option("--cacert", help="Also trust this certificate, for a server with TLS.")
+]
 ApiKeyFile = Annotated[Path | None, _KEY_FILE]
 
 # By the name of its field in `Settings`, which has the type and the default.
@@ -30,6 +31,10 @@ _OPTIONS = {
     "admin_key_file": Option(
         readable=False, help="Opens sglang's administrative routes to this key."
     ),
+    "extra_key_file": Option(readable=False, help="More keys, beside those of --api-key-file."),
+    "max_requests_per_key": Option(min=1, help="Open requests that a key may have; then 429."),
+    "tls_cert": Option("--tls-cert", "--ssl-certfile", metavar="FILE", help="Serve HTTPS with it."),
+    "tls_key": Option("--tls-key", "--ssl-keyfile", metavar="FILE", help="That certificate's key."),
     "cors_origin": Option(help="A web origin to allow; repeatable."),
     "device": Option(help="auto: the CPU if no GPU is visible."),
     "tp": Option(

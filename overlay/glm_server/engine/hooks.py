@@ -143,6 +143,7 @@ HOOKS: dict[Where, Iterable[Around | Instead]] = {
             f"{_ENTRY}.openai.protocol.ResponsesRequest.to_sampling_params", chat.whole_output_limit
         ),
         Around(f"{_CHAT}._process_tool_call_stream", parsers.stream_in_order),
+        Around(f"{_MANAGER}._init_req_state", checks.start_request),
         Around(f"{_MANAGER}.generate_request", checks.generate),
         Around(f"{_CHAT}._render_and_encode_chat_template", tokenizing.render),
         Around(f"{_CHAT}._append_assistant_prefix_to_prompt_ids", tokenizing.append_prefix),

@@ -31,11 +31,10 @@ class Address:
     def __str__(self) -> str:
         return f"[{self.ip}]:{self.port}" if self.ip.version == 6 else f"{self.ip}:{self.port}"
 
-    @property
-    def local_url(self) -> str:
+    def local_url(self, scheme: str) -> str:
         """How to reach it from this machine."""
         loopback = ipaddress.ip_address("::1" if self.ip.version == 6 else "127.0.0.1")
-        return f"http://{Address(loopback, self.port) if self.ip.is_unspecified else self}"
+        return f"{scheme}://{Address(loopback, self.port) if self.ip.is_unspecified else self}"
 
     def check_free(self) -> None:
         try:

@@ -29,8 +29,8 @@ _SERVICE_FLAGS = (
     f"--tool-call-parser={REPLY_PARSER}",
     "--constrained-json-max-whitespace-cnt=32",  # or a model can pad its JSON without end
     "--max-queued-requests=1024",
-    "--uvicorn-access-log-exclude-prefixes",
-    *("/health", "/metrics"),
+    # It would repeat our own line for each request, with whatever a client put into its URL.
+    *("--uvicorn-access-log-exclude-prefixes", "/"),
     "--enable-cache-report",
     "--enable-metrics",
     "--sleep-on-idle",
@@ -99,6 +99,8 @@ class Launch:
             "max-prefill-tokens": load.prefill_chunk,
             "mem-fraction-static": f"{max(1 - kept_free, 0.5):.3f}",
         }
+        if not self.cluster.rank:
+            flags |= {"ssl-certfile": self.settings.tls_cert, "ssl-keyfile": self.settings.tls_key}
         if load.mtp:
             flags |= {
                 "speculative-algorithm": "EAGLE",

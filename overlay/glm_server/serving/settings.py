@@ -29,6 +29,10 @@ class Settings:
     # Not shown, and not handed on: what was given as a path may be the key itself.
     api_key_file: Path | None = field(default=None, repr=False)
     admin_key_file: Path | None = field(default=None, repr=False)
+    extra_key_file: Path | None = field(default=None, repr=False)
+    max_requests_per_key: int | None = None
+    tls_cert: str | None = None
+    tls_key: str | None = None
     cors_origin: list[str] | None = None
     device: Literal["auto", "cuda", "cpu"] = "auto"
     tp: int | None = None

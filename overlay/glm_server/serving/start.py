@@ -10,7 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from glm_server.api.access import Access
-from glm_server.api.keys import KEY_VARIABLE, MAKE_ONE, find_key
+from glm_server.api.key_file import MAKE_ONE
+from glm_server.api.keys import KEY_VARIABLE, find_source
+from glm_server.api.tls import check_certificate
 from glm_server.base.errors import Refusal
 from glm_server.base.status import say
 from glm_server.checkpoint.local import read_local, servable
@@ -24,7 +26,7 @@ from glm_server.planning.budget import Workload
 from glm_server.planning.plan import Plan, make_plan
 from glm_server.serving.address import Address
 from glm_server.serving.admission import Machine
-from glm_server.serving.client import Client
+from glm_server.serving.client import Client, trust
 from glm_server.serving.cluster import Cluster, Link, setup_of
 from glm_server.serving.host_memory import check_room, raise_memlock_limit
 from glm_server.serving.launch import Launch
@@ -49,6 +51,9 @@ class Start:
         host = "127.0.0.1" if self._cluster.rank else settings.host
         self._address = Address.resolve(host, settings.port)
         self._access = _access(self._address, settings)
+        check_certificate(
+            *(Path(it) if it else None for it in (settings.tls_cert, settings.tls_key))
+        )
         check_pins()
 
     def admitted(self) -> Launch:
@@ -110,9 +115,14 @@ class Start:
             first = self._cluster.addresses[0]
             client, serving = None, f"Serving {name} for {first}, which has the API"
         else:
-            client = Client(self._address.local_url, self._access.key)
-            serving = f"Serving {name} at http://{self._address}"
-        example = _example(client) if client else None
+            scheme = "https" if settings.tls_cert else "http"
+            client = Client(
+                self._address.local_url(scheme),
+                self._access.probe.secret,
+                trust(None, insecure=True),
+            )
+            serving = f"Serving {name} at {scheme}://{self._address}"
+        example = _example(client.url, self._access.needs_key) if client else None
         supervisor = Supervisor(client, settings, launch.warm_up, serving, example, links)
         with tempfile.TemporaryDirectory(prefix="glm-server-") as folder:
             scratch = Path(folder)
@@ -121,18 +131,21 @@ class Start:
 
 
 def _access(address: Address, settings: Settings) -> Access:
-    key = find_key(settings.api_key_file, KEY_VARIABLE, "api-key")
-    admin_key = find_key(settings.admin_key_file, None, "admin-key")
-    if key is None and not address.ip.is_loopback:
+    found = (
+        find_source(settings.api_key_file, KEY_VARIABLE, "api-key"),
+        find_source(settings.extra_key_file, None, "extra-key"),
+        find_source(settings.admin_key_file, None, "admin-key"),
+    )
+    access = Access([source for source in found if source])
+    if not access.needs_key and not address.ip.is_loopback:
         cause = "other machines could reach it, and there is no API key"
         raise Refusal(f"--host {address.ip}", cause, f"{MAKE_ONE}, and give --api-key-file key")
-    if key and key == admin_key:
-        raise Refusal("--admin-key-file", "holds the ordinary key", MAKE_ONE)
-    return Access(key, admin_key)
+    return access
 
 
-def _example(client: Client) -> str:
+def _example(url: str, needs_key: bool) -> str:
     body = json.dumps({"messages": [{"role": "user", "content": GREETING}]})
     headers = '-H "Content-Type: application/json"'
-    headers += ' -H "Authorization: Bearer $KEY"' if client.key else ""
-    return f"curl {client.url}/v1/chat/completions {headers} -d {shlex.quote(body)}"
+    headers += ' -H "Authorization: Bearer $KEY"' * needs_key
+    headers += " --insecure" * url.startswith("https")  # a certificate seldom names this address
+    return f"curl {url}/v1/chat/completions {headers} -d {shlex.quote(body)}"

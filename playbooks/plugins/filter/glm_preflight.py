@@ -34,7 +34,6 @@ class Settings:
     device: str
     model: str
     models_dir: str
-    api_key: str
     port: int
     env_names: list[str]
     driver_version: str
@@ -60,7 +59,6 @@ class Settings:
             device=text("device"),
             model=text("model"),
             models_dir=text("models_dir"),
-            api_key=text("api_key"),
             port=number("port"),
             env_names=[str(name) for name in variables["glm_server_env"]],
             driver_version=text("driver_version"),
@@ -193,8 +191,6 @@ def _model(settings: Settings, host: Host) -> Iterator[str]:
 
 
 def _service(settings: Settings) -> Iterator[str]:
-    if not re.match(r"[!-~]{0,512}$", settings.api_key):
-        yield "glm_server_api_key must be one word of ASCII characters."
     if not 1024 <= settings.port <= 65535:
         yield "glm_server_port must be from 1024 to 65535, since the service does not run as root."
     for name in settings.env_names:

@@ -13,6 +13,7 @@ from glm_server.api import limits
 from glm_server.api.exchange import Exchange, current
 from glm_server.api.failures import QUEUE_IS_FULL, Failure, PromptTooLong
 from glm_server.api.repair.body import Repaired
+from glm_server.api.usage import current_tally
 from glm_server.engine.http.tokenizing import longest_prompt
 
 
@@ -71,12 +72,12 @@ def _check_queue(manager: Any) -> None:
 
 
 async def generate(
-    stock: Callable[..., AsyncGenerator], *args: Any, **options: Any
+    stock: Callable[..., AsyncGenerator], manager: Any, obj: Any, *args: Any, **options: Any
 ) -> AsyncIterator[Any]:
     """Tells the relay how it went, before each route puts that into words of its own."""
     exchange = current.get() or Exchange("", Repaired(b""))
     try:
-        async with aclosing(stock(*args, **options)) as outputs:
+        async with aclosing(stock(manager, obj, *args, **options)) as outputs:
             async for output in outputs:
                 finish = (
                     output["meta_info"].get("finish_reason") if isinstance(output, dict) else None
@@ -84,6 +85,8 @@ async def generate(
                 if finish.get("type") == "abort" and finish.get("status_code"):
                     exchange.failure = Failure.saying(finish["status_code"], finish.get("message"))
                 exchange.has_output, exchange.finish = True, dict(finish)
+                if tally := current_tally.get():
+                    tally.note(output, getattr(obj, "parallel_sample_num", 1))
                 yield output
     except ValueError as error:
         exchange.failure = Failure.saying(400, error)
@@ -91,6 +94,14 @@ async def generate(
     except HTTPException as error:
         exchange.failure = Failure.saying(error.status_code, error.detail)
         raise
+
+
+def start_request(stock: Callable[..., None], manager: Any, obj: Any, *args: Any) -> None:
+    """A whole reply's first token never reaches `generate`, so the request's state reports it."""
+    stock(manager, obj, *args)
+    if tally := current_tally.get():
+        for rid in [obj.rid] if isinstance(obj.rid, str) else obj.rid:
+            tally.clocks.append(manager.rid_to_state[rid].time_stats)
 
 
 def detokenize(stock: Callable[..., Any], serving: Any, request: Any, *rest: Any) -> Any:

@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from sglang.srt.environ import envs
@@ -16,13 +17,20 @@ from starlette.middleware.cors import CORSMiddleware
 from glm_server.api.access import Access
 from glm_server.api.connections import Connection
 from glm_server.api.gate import Gate
+from glm_server.api.meter import Meter
 from glm_server.api.prompt import encoder_of
 from glm_server.api.relay import Relay, cut_replies
+from glm_server.api.status_page import StatusPage
+from glm_server.api.tls import Renewal
+from glm_server.api.usage import Ledger
 from glm_server.base import heartbeat
 from glm_server.base.errors import Refusal, refuse_if_any
 from glm_server.base.status import CUT_REPLIES_SIGNAL
+from glm_server.engine.http.state import describe
 from glm_server.engine.notices import drop_false_alarms
 from glm_server.serving.settings import handed_over
+
+_reloads: list[Callable[[], None]] = []  # of the files that may change while it serves
 
 
 def protect(server_args: Any, access: Access) -> None:
@@ -34,6 +42,10 @@ def protect(server_args: Any, access: Access) -> None:
         entry for entry in app.user_middleware if entry.cls is not CORSMiddleware
     ]
     app.add_middleware(Relay, context=lambda: int(_manager().context_len))
+    ledger, most_open = Ledger(), handed_over().max_requests_per_key
+    app.add_middleware(Meter, ledger=ledger, most_open=most_open, exempt=access.probe)
+    app.add_middleware(StatusPage, ledger=ledger, describe=_describe, needs_key=access.needs_key)
+    _reloads.append(access.reload)
     app.add_middleware(Gate, access=access, is_stopping=lambda: bool(_manager().gracefully_exit))
     # Outside the gate, since a browser's preflight carries no key.
     if origins := handed_over().cors_origin:
@@ -51,10 +63,10 @@ def _refuse_ways_around(args: Any, access: Access) -> None:
     if args.api_key or args.admin_api_key:
         remedy = "use --api-key-file and --admin-key-file"
         reasons.append(Refusal("sglang's key options", "show the key in its log", remedy))
-    if not access.key and not ipaddress.ip_address(args.host).is_loopback:
+    if not access.needs_key and not ipaddress.ip_address(args.host).is_loopback:
         reasons.append(Refusal(f"--host {args.host}", "needs an API key", "give --api-key-file"))
-    if args.ssl_certfile:
-        reasons.append(Refusal("--ssl-certfile", "is not supported", "end TLS in a reverse proxy"))
+    if args.ssl_certfile and not handed_over().tls_cert:
+        reasons.append(Refusal("sglang's TLS options", "are not checked", "use --tls-cert"))
     others = ("grpc_port", "grpc_mode", "smg_grpc_mode", "use_ray", "encoder_only")
     used = [f"--{name.replace('_', '-')}" for name in others if getattr(args, name)]
     for option in used + ["SGLANG_RUST_SERVER"] * bool(envs.SGLANG_RUST_SERVER.get()):
@@ -68,9 +80,17 @@ def _manager() -> Any:
     return get_global_state().tokenizer_manager
 
 
+async def _describe() -> dict[str, Any]:
+    return await describe(_manager())
+
+
 def use_our_connections(stock: Callable[[Any], None], config: Any) -> None:
     config.http = Connection
     stock(config)
+    if config.ssl:
+        _reloads.append(
+            Renewal(config.ssl, Path(config.ssl_certfile), Path(config.ssl_keyfile)).reload
+        )
 
 
 def once_serving(_stock: Callable[[Any], None], _server_args: Any) -> None:
@@ -87,6 +107,8 @@ def _accompany(manager: Any) -> None:
     asyncio.run_coroutine_threadsafe(manager.freeze_gc(), loop).result()
     while True:
         time.sleep(0.5)
+        for reload in _reloads:
+            reload()
         # /health waits for this to move. It does for a long step too, unless an output got lost.
         if heartbeat.last(heartbeat.SENT) <= manager.last_receive_tstamp:
             beat = heartbeat.last(heartbeat.WORKING)

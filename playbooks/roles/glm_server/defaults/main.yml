@@ -11,6 +11,11 @@ glm_server_host: 0.0.0.0
 glm_server_port: 30000
 glm_server_cluster_interface: ''
 glm_server_api_key: ''
+glm_server_keys: {}
+glm_server_admin_key: ''
+glm_server_metrics_key: ''
+glm_server_tls_cert: ''
+glm_server_tls_key: ''
 glm_server_alert_command: []
 glm_server_check_gpus: true
 glm_server_allow_reboot: false

@@ -50,6 +50,21 @@ argument_specs:
       glm_server_api_key:
         description: Empty makes one, and keeps it in /etc/glm-server/api-key.
         type: str
+      glm_server_keys:
+        description: More API keys, each under its holder's name. A change needs no restart.
+        type: dict
+      glm_server_admin_key:
+        description: Opens every route, and shows everyone's usage on the page.
+        type: str
+      glm_server_metrics_key:
+        description: Opens only /metrics, for a scraper.
+        type: str
+      glm_server_tls_cert:
+        description: A PEM certificate with its chain, on your own machine. The server then speaks HTTPS.
+        type: str
+      glm_server_tls_key:
+        description: That certificate's private key, on your own machine.
+        type: str
       glm_server_alert_command:
         description: A program and its arguments, run as root when systemd gives up on the service.
         type: list

@@ -25,7 +25,7 @@
   vars:
     __host_preflight_names: "{{ query('ansible.builtin.varnames', '^glm_server_') }}"
     __host_preflight_variables: "{{ dict(__host_preflight_names | zip(query('ansible.builtin.vars', *__host_preflight_names))) }}"
-    __host_preflight_faults: "{{ __host_preflight_variables | glm_faults(ansible_facts) }}"
+    __host_preflight_faults: "{{ __host_preflight_variables | glm_faults(ansible_facts) + __host_preflight_variables | glm_secret_faults }}"
 
 - name: Refuse a container that is someone else's
   glm_guest:

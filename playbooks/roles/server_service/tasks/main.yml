@@ -6,27 +6,8 @@
     mode: "0755"
   loop: [/etc/glm-server, "{{ __glm_server_root }}/generations"]
 
-- name: Store the given API key
-  ansible.builtin.copy:
-    content: "{{ glm_server_api_key }}\n"
-    dest: /etc/glm-server/api-key
-    mode: "0600"
-  no_log: true
-  diff: false
-  when: glm_server_api_key | string != ''
-
-- name: Make an API key if there is none
-  ansible.builtin.shell:
-    cmd: umask 077 && python3 -c 'import secrets; print(secrets.token_hex(24))' >key.new && mv key.new api-key
-    chdir: /etc/glm-server
-    creates: /etc/glm-server/api-key
-  when: not ansible_check_mode
-
-- name: Note which key it is
-  ansible.builtin.stat:
-    path: /etc/glm-server/api-key
-    get_checksum: false
-  register: __server_service_key
+- name: Store the keys and the certificate, which a running server follows
+  ansible.builtin.import_tasks: secrets.yml
 
 - name: Ask for systemd's version
   ansible.builtin.command: systemctl --version  # noqa: command-instead-of-module
@@ -49,7 +30,7 @@
     __server_service_generation: >-
       {{ __glm_server_root }}/generations/{{ ([
            lookup('ansible.builtin.template', 'serve.j2'), lookup('ansible.builtin.template', 'glm-server.service.j2'),
-           __server_service_key.stat.mtime | default(0), __glm_server_host.loaded_version,
+           __glm_server_host.loaded_version,
          ] | join | hash('sha256'))[:12] }}
 
 - name: Write it

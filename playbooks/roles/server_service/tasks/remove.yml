@@ -19,7 +19,8 @@
     state: absent
   loop: >-
     {{ __server_service_files | list
-       + [__glm_server_root, '/etc/glm-server/api-key', '/usr/local/bin/glm-server', '/usr/bin/glm-server',
+       + ['api-key', 'keys', 'tls.crt', 'tls.key'] | map('regex_replace', '^', '/etc/glm-server/') | list
+       + [__glm_server_root, '/usr/local/bin/glm-server', '/usr/bin/glm-server',
           '/var/cache/glm-server.tar', '/var/lib/glm-server'] }}
 
 - name: Remove its user

@@ -4,14 +4,19 @@ __server_service_files:
   /etc/systemd/system/glm-server-alert.service: "0644"
   /etc/glm-server/alert: "0700"
   /etc/glm-server/forgive: "0700"
+__server_service_secrets: >-
+  {{ ['--api-key-file=/etc/glm-server/api-key', '--extra-key-file=/etc/glm-server/keys']
+     + (['--tls-cert=/etc/glm-server/tls.crt', '--tls-key=/etc/glm-server/tls.key'] if glm_server_tls_cert else []) }}
+__server_service_scheme: "{{ 'https' if glm_server_tls_cert else 'http' }}"
 __server_service_url: >-
-  http://{{ {'0.0.0.0': '127.0.0.1', '::': '[::1]'}[glm_server_host]
+  {{ __server_service_scheme }}://{{ {'0.0.0.0': '127.0.0.1', '::': '[::1]'}[glm_server_host]
             | default('[%s]' % glm_server_host if ':' in glm_server_host else glm_server_host) }}:{{ glm_server_port }}
 __server_service_ask:
   - "{{ __server_environment_release }}/glm-server"
   - check
   - "{{ __server_service_url }}"
   - --quick
+  - --insecure  # it asks its own machine, by an address that the certificate may not name
   - --api-key-file=/etc/glm-server/api-key
 # Those that selftest can try.
 __server_service_options: >-
