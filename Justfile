@@ -57,10 +57,14 @@ test: setup
     {{ in_parallel }} tests/kernels
     {{ in_parallel }} --ignore tests/kernels
 
-# Run the slow tests: installs, deliberate faults, interpreted serving, kernel builds
+# Run the slow tests: installs, deliberate faults, a browser, Prometheus, SM120 kernel builds
 test-slow: setup
     {{ in_parallel }} -m slow tests/kernels
     {{ in_parallel }} -m slow --ignore tests/kernels
+
+# Build every kernel for SM90 and SM86 too, and check that each fits those cards
+test-cards: setup
+    pytest -q -m cards tests/kernels
 
 # Run Claude Code, Codex and OpenCode against a scripted model, with only loopback (as root)
 test-agents *arguments: setup

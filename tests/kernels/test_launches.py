@@ -90,8 +90,10 @@ print(json.dumps([dataclasses.asdict(each) for each in compile_all(ARCHITECTURES
 """
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("arch", ["sm_120", "sm_90", "sm_86"])
+_OTHER_CARDS = [pytest.param(arch, marks=pytest.mark.cards) for arch in ("sm_90", "sm_86")]
+
+
+@pytest.mark.parametrize("arch", [pytest.param("sm_120", marks=pytest.mark.slow), *_OTHER_CARDS])
 def test_every_kernel_fits_its_card(python, arch):
     reports = json.loads(python("-c", _COMPILE, arch))
     for report in reports:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import signal
 import sys
@@ -36,6 +37,7 @@ def main() -> None:
     signal.signal(CUT_REPLIES_SIGNAL, signal.SIG_IGN)
     raise_descriptor_limit()
     report_progress("Importing sglang")
+    gc.disable()  # collecting takes a quarter of the imports' time, and finds next to nothing
     # Not at the top: a spawned worker imports this module again, before it loads the plugin.
     from sglang.launch_server import run_server
     from sglang.srt.plugins import load_plugins
@@ -57,6 +59,8 @@ def main() -> None:
             if (rehearsal := os.environ.get(REHEARSAL_VARIABLE)) != ONLY_PARSE:
                 server_args.resolve_once()
                 server_args.check_server_args()
+        gc.freeze()
+        gc.enable()
         if not rehearsal:
             report_progress("Starting the workers")
             run_server(server_args)

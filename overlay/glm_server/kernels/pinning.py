@@ -8,6 +8,7 @@ import os
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,7 +43,8 @@ def local_cores(address: str, root: Path = Path("/")) -> set[int]:
 
 @contextlib.contextmanager
 def _running_beside(device: torch.device) -> Iterator[None]:
-    card, allowed = torch.cuda.get_device_properties(device), os.sched_getaffinity(0)
+    card: Any = torch.cuda.get_device_properties(device)
+    allowed = os.sched_getaffinity(0)
     address = f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"
     os.sched_setaffinity(0, local_cores(address) & allowed or allowed)
     try:

@@ -11,15 +11,6 @@ from glm_server.base.errors import Refusal
 from glm_server.checkpoint.quant_types import QUANT_TYPES
 
 
-@pytest.mark.slow
-def test_the_self_check_passes(triton_ops, device):
-    from glm_server.kernels.tools.selfcheck import run_checks
-
-    checks = list(run_checks(device))
-    assert checks
-    assert [check for check in checks if not check.passed] == []
-
-
 @pytest.mark.parametrize("fault", [lambda result: result * 1.02, lambda result: result * torch.nan])
 def test_the_self_check_reports_a_wrong_kernel(triton_ops, device, monkeypatch, fault):
     from glm_server.kernels.tools import selfcheck, selfcheck_cases

@@ -9,7 +9,7 @@ let samples = [];
 const plots = [
   {
     title: "Tokens a second",
-    value: (now, last) => grown(now, last, "generated_tokens") / (now.at - last.at) || 0,
+    value: (now, lately) => grown(now, lately, "generated_tokens") / (now.at - lately.at) || 0,
   },
   { title: "Requests waiting", value: (now) => now.waiting, more: (now) => `, ${now.running} running` },
   { title: "KV cache in use", value: (now) => now.cache_use, show: percent },
@@ -24,7 +24,7 @@ export function plot(status) {
   const now = { ...status, at: performance.now() / 1000 };
   const hasRestarted = samples.length && grown(now, samples.at(-1), "generated_tokens") < 0;
   samples = hasRestarted ? [] : samples.filter((sample) => now.at - sample.at < SECONDS);
-  now.values = plots.map(({ value }) => value(now, samples.at(-1) ?? now, samples[0] ?? now));
+  now.values = plots.map(({ value }) => value(now, samples.at(-5) ?? samples[0] ?? now, samples[0] ?? now));
   samples.push(now);
   plots.forEach(({ title, more, show, figure }, index) => {
     const known = samples.filter((sample) => Number.isFinite(sample.values[index]));

@@ -56,7 +56,8 @@ class CallDetector(BaseFormatDetector):
 
     @property
     def incomplete_tool_call_indices(self) -> set[int]:
-        return {index for index in [self._parser and self._parser.open_call] if index is not None}
+        index = self._parser.open_call if self._parser else None
+        return set() if index is None else {index}
 
     def has_tool_call(self, text: str) -> bool:
         return OPEN in text

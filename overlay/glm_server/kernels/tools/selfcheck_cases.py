@@ -166,7 +166,10 @@ def _attention_cases(cache_dtype: torch.dtype, topk: int, device: torch.device) 
         )
 
     def in_shards(ops: Ops, query: Tensor, slots: Tensor) -> Tensor:
-        both, at = query.split(LATENT, dim=2), torch.arange(len(query), device=device)
+        both, at = (
+            (query[..., :LATENT], query[..., LATENT:]),
+            torch.arange(len(query), device=device),
+        )
         parts = [
             ops.attend_in_part(*both, cos_sin, at, cache, ops.own_rows(slots, shard, 3), 1 / 16)
             for shard in range(3)

@@ -13,6 +13,12 @@
     fail_msg: The models lie inside what is removed. Move them, and change glm_server_models_dir.
     quiet: true
 
+# The file module takes minutes over so many files.
+- name: Remove its environments  # noqa: command-instead-of-module
+  ansible.builtin.command:
+    argv: [rm, -rf, --one-file-system, "{{ __glm_server_root }}"]
+    removes: "{{ __glm_server_root }}"
+
 - name: Remove its files
   ansible.builtin.file:
     path: "{{ item }}"
@@ -20,7 +26,7 @@
   loop: >-
     {{ __server_service_files | list
        + ['api-key', 'keys', 'tls.crt', 'tls.key'] | map('regex_replace', '^', '/etc/glm-server/') | list
-       + [__glm_server_root, '/usr/local/bin/glm-server', '/usr/bin/glm-server',
+       + ['/usr/local/bin/glm-server', '/usr/bin/glm-server',
           '/var/cache/glm-server.tar', '/var/lib/glm-server'] }}
 
 - name: Remove its user
