@@ -67,6 +67,7 @@ def test_files_as_people_type_them(text, keys):
     ("text", "cause"),
     [
         (f"{'hush' * 8} ann", "line 1: the name is not"),
+        ("hush-hush-hush-hush carol", "name is longer than the key"),
         ("ann: hush", "the name is not"),
         ("Ann Lee hush", "is not KEY, NAME KEY"),
         ("hush admin", "is not KEY, NAME KEY"),
@@ -99,12 +100,12 @@ def test_edits_keep_the_rest_and_do_not_race(tmp_path):
 def test_a_broken_edit_keeps_the_old_keys_and_the_last_key_can_be_revoked(tmp_path, caplog):
     (file := tmp_path / "keys").write_text("ann hush\n")
     access = Access([find_source(file, None, "api-key")])
-    for damage in (lambda: file.write_text(""), file.unlink, lambda: file.write_text("a b c d")):
-        damage()
+    for damaged in "", None, "a b c d", "ann", "hush ann", "#disabled":
+        file.unlink() if damaged is None else file.write_text(damaged)
         for _ in range(4):
             access.reload()
         assert access.holder_of(["hush"]).name == "ann"
-    assert [record.levelno for record in caplog.records] == [logging.WARNING] * 3
+    assert [record.levelno for record in caplog.records] == [logging.WARNING] * 6
     file.write_text("ann hush\n")
     revoke_key(file, "ann")
     access.reload(), access.reload()

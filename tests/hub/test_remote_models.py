@@ -182,6 +182,7 @@ def test_names(tmp_path, monkeypatch):
         "https://huggingface.co/{}/tree/main/UD-Q4_K_XL",
         " huggingface.co/{}/tree/main/UD-Q4_K_XL/\n",
         "https://hf.co/{}/resolve/main/{}?download=true",
+        "hf://{}/{}",
         "https://huggingface.co/{}?show_file_info={}",
     ],
 )
@@ -212,6 +213,7 @@ def test_models_are_listed_and_removed_unless_served(hub, cli, tmp_path):
     old, other = (pulled(cli("pull", f"{REPO}:{quant}")) for quant in ("Q8_0", "UD-Q4_K_XL"))
     hub.publish({DEMO: DEMO_MODEL})
     new, leftover = pulled(cli("pull", f"{REPO}:Q8_0@main")), f"{REPO}@{old.parent.name[:12]}"
+    (new.parents[1] / "config.json").write_text('{"version": 7}')  # someone else's
     assert listed()[f"{REPO}:Q8_0"]["bytes"] == DEMO_MODEL.stat().st_size
     assert listed()[leftover]["state"] == "leftover"
     with subprocess.Popen(["sh", "-c", "read line", f"--model-path={new}"], stdin=subprocess.PIPE):

@@ -33,7 +33,8 @@ def test_a_token_may_have_more_routes_than_a_program_has_warps(ops, device, exac
     )
     x = torch.randn(1, 256, dtype=exact_dtype, device=device)
     ids, shares = samples.random_routes(1, 30, 21, device)
-    ids[0, ::4] = -1
+    ids[0, ::4] = ids[ids == 0] = -1
+    parts[2].data[0].view(torch.uint8).fill_(255)  # NaN, in a matrix that no route names
     expected = oracles.experts(x, *weights, ids, shares, 2.5)
     assert_close(ops.experts(x, *parts, ids, shares, 2.5), expected, 2 * TOLERANCE[x.dtype])
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from glm_server.api.key_file import ADMIN, MAKE_ONE, USER, Key, read_text
+from glm_server.api.key_file import ADMIN, MAKE_ONE, UNNAMED, USER, Key, read_text
 from glm_server.api.keys import Source
 from glm_server.base.errors import Refusal
 
@@ -55,6 +55,7 @@ class Access:
             if failure:
                 raise failure
             sources[number] = old.holding(text, old.file)
+            _refuse_slips(old, sources[number])
             self._take(sources)
         except Refusal as refusal:
             _log.warning("The old keys stay: %s: %s", refusal.subject, refusal.cause)
@@ -89,6 +90,15 @@ class Access:
             Source(**it | {"keys": tuple(Key(**key) for key in it["keys"])}) for it in stored
         ]
         return cls(sources, probe)
+
+
+def _refuse_slips(old: Source, new: Source) -> None:
+    """A name that has lost its key, or a comment, would be a key that anyone can guess."""
+    names, known = {key.name for key in old.keys}, {key.secret for key in old.keys}
+    for key in (key for key in new.keys if key.secret not in known):
+        if key.secret in names or (key.name == UNNAMED and key.secret.startswith("#")):
+            cause = "has a name or a comment where its key should be"
+            raise Refusal(f"{new.file}, line {key.line + 1}", cause, "write NAME KEY")
 
 
 def _digest(secret: str) -> bytes:

@@ -15,6 +15,7 @@ from glm_server.api.key_file import HEADER, Key, check_name, parse, read_text
 from glm_server.base.errors import Refusal
 from glm_server.base.status import say
 
+_PLAYBOOKS_OWN_KEY = Path("/etc/glm-server/api-key")
 _PLAYBOOKS_MARK = "# Written by the playbook"
 
 
@@ -40,7 +41,9 @@ def revoke_key(file: Path, name: str) -> None:
 
 @contextmanager
 def _editing(given: Path) -> Iterator[tuple[list[str], list[Key]]]:
-    file = given.resolve()
+    if (file := given.resolve()) == _PLAYBOOKS_OWN_KEY:
+        remedy = "put named keys into the inventory's glm_server_keys, and run the playbook"
+        raise Refusal(file, "must hold the one key that the playbook uses", remedy)
     try:
         with _locked(file.parent):
             text = read_text(file, "api-key") if file.exists() else ""

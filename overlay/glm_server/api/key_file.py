@@ -12,7 +12,7 @@ MAKE_ONE = "make one with `openssl rand -hex 24 > key`"
 HEADER = "# glm-server keys, version 2"  # version 1 is one bare key
 USER, METRICS, ADMIN = ROLES = "user", "metrics", "admin"
 UNNAMED = "default"
-_MOST_BYTES = 1 << 20
+_MOST_BYTES, _LOOKS_LIKE_A_KEY = 1 << 20, 16
 # Shorter than the keys that we make, so that a key in the name's place is not shown.
 _NAME, _SECRET = re.compile(r"\w[\w.@-]{0,30}", re.ASCII), re.compile(r"[!-~]{1,512}")
 _VERSION = re.compile(r"(?m)^# glm-server keys, version (\d+)")
@@ -84,6 +84,10 @@ def _checked(words: list[str], place: str, line: int) -> Key:
     check_name(name, place)
     if not _SECRET.fullmatch(secret):
         raise Refusal(place, "the key is not one word of up to 512 ASCII characters", MAKE_ONE)
+    if len(name) >= _LOOKS_LIKE_A_KEY and len(name) > len(secret):
+        raise Refusal(
+            place, "the name is longer than the key", "write the name first, and a long key"
+        )
     if (role := " ".join(rest).lower() or USER) not in ROLES or secret in (METRICS, ADMIN):
         cause = "is not KEY, NAME KEY or NAME KEY ROLE"
         raise Refusal(place, cause, f"write one key a line; a role is {METRICS} or {ADMIN}")

@@ -11,7 +11,7 @@ from glm_server.base.errors import Refusal
 from glm_server.cli import options
 from glm_server.hub.contents import contents, remove
 from glm_server.hub.store import store_folder
-from glm_server.machine.service import serving_commands
+from glm_server.machine.service import generation, serving_commands
 from glm_server.planning.sizes import format_bytes
 
 models = typer.Typer(help="List the downloaded models, or remove one.")
@@ -51,6 +51,8 @@ def remove_model(
         raise Refusal(name, f"is not in {store_folder()}", remedy)
     if stored.is_read_by(serving_commands()):
         raise Refusal(stored.name, "is being served", "serve another model first")
-    size = format_bytes(stored.bytes)
+    size, served_before = format_bytes(stored.bytes), stored.is_read_by(generation("previous"))
     remove(stored)
     print(f"Removed {stored.name} ({size}).")
+    if served_before:
+        print("The generation before this one served it. Pull it again before a `just rollback`.")

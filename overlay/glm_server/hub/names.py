@@ -23,6 +23,7 @@ _PAGE = re.compile(
     r"(?P<repo>\w[\w.-]*/\w[\w.-]*)"
     r"/(?:tree|blob|resolve|raw)/(?P<revision>refs/\w+/\w+|[^/]+)/?(?P<path>.*)"
 )
+_URI = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>[^/]+))?/(?P<path>.+)")
 _QUANT = re.compile(r"(?:^|[-._])((?:UD-)?(?:[IT]?Q\d|MXFP4|NVFP4|BF16|F16|F32)\w*)$", re.I)
 
 
@@ -40,7 +41,7 @@ class HubName:
 def hub_name(model: str) -> HubName | None:
     """None for what is, or looks like, a local path."""
     if (link := _LINK.match(model.strip())) and not Path(model).exists():
-        return _linked(model.strip()[link.end() :])
+        return _linked(model.strip()[link.end() :], is_uri=link[0].lower() == "hf://")
     match = _NAME.fullmatch(model.strip())
     if match is None or Path(model).exists() or is_gguf_name(model):
         return None
@@ -49,7 +50,7 @@ def hub_name(model: str) -> HubName | None:
     return HubName(match["repo"], match["quant"], match["revision"])
 
 
-def _linked(address: str) -> HubName:
+def _linked(address: str, *, is_uri: bool) -> HubName:
     """What follows the host in a pasted link. On `main` it means the same as with no revision."""
     parts = urlsplit(f"/{address.lstrip('/')}")
     place = parts.path.strip("/")
@@ -59,6 +60,8 @@ def _linked(address: str) -> HubName:
         return HubName(page["repo"], None, revision, shown or unquote(page["path"]) or None)
     if name := _NAME.fullmatch(place):
         return HubName(name["repo"], name["quant"], name["revision"], shown)
+    if is_uri and (uri := _URI.fullmatch(place)):
+        return HubName(uri["repo"], None, uri["revision"], uri["path"])
     remedy = "give owner/repo:QUANT, or the link to a model's page, folder or file"
     raise Refusal(place, "is not a model on Hugging Face", remedy)
 

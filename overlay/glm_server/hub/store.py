@@ -6,11 +6,12 @@ STORE/owner/repo/REVISION/PATH       a verified file; PATH.part while it downloa
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import json
 import os
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from urllib.parse import quote
@@ -60,7 +61,15 @@ def find_record(name: HubName) -> Record | None:
 
 
 def records(repo: str = "*/*") -> list[Record]:
-    return [it for it in map(_read, sorted(store_folder().glob(f"{repo}/*.json"))) if it]
+    """Other programs may keep JSON there too."""
+    paths = sorted(store_folder().glob(f"{repo}/*.json"))
+    return [it for it in map(_read, filter(_looks_like_a_record, paths)) if it]
+
+
+def _looks_like_a_record(path: Path) -> bool:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return re.match(rb'{\s*"version": \d+,\s*"repo"', file.read(64)) is not None
+    return False
 
 
 def _read(path: Path) -> Record | None:
@@ -78,7 +87,7 @@ def _read(path: Path) -> Record | None:
         raise Refusal(path, f"cannot be read: {error}", remedy) from None
 
 
-@contextmanager
+@contextlib.contextmanager
 def locked(repo: str) -> Iterator[None]:
     with (_repo_folder(repo) / ".lock").open("w") as lock:
         try:

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 _UNIT = "glm-server.service"
-_SCRIPT = Path("/opt/glm-server/current")
+_ROOT = Path("/opt/glm-server")
 STOP_THE_SERVICE = f"{_UNIT} is running: use it, or run `systemctl stop glm-server` first"
 
 
@@ -27,6 +27,11 @@ def serving_commands() -> str:
     """The model of each running engine, and the service's own script, even while it is stopped."""
     running = (it.info["cmdline"] or () for it in psutil.process_iter(["cmdline"]))
     commands = [line for line in map(" ".join, running) if " --model-path" in line]
+    return "\n".join([*commands, generation("current")])
+
+
+def generation(link: str) -> str:
+    """The script of the playbook's `current` or `previous` generation, if there is one."""
     with contextlib.suppress(OSError):
-        commands.append(_SCRIPT.read_text())
-    return "\n".join(commands)
+        return (_ROOT / link).read_text()
+    return ""

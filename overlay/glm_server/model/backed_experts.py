@@ -33,10 +33,21 @@ class BackedExperts:
         self.ram = pinned_bytes(self.count * sum(self.sizes), device)
         for section, field in zip(sections_of(self.ram, self.sizes), fields, strict=True):
             section.copy_(field.view(self.count, -1).view(torch.uint8))
-        self.slots = torch.zeros(slots * sum(self.sizes), dtype=torch.uint8, device=device)
-        self.table = SlotTable.empty(self.count, slots, device)
-        self._shapes = experts
-        self._shapes = self._in_slots = self.matrices_in(self.slots)
+        self._slot_count, self._device = slots, device
+        self._shapes = [
+            replace(
+                it,
+                data=it.data.to("meta"),
+                scales=it.scales if it.scales is None else it.scales.to("meta"),
+            )
+            for it in experts
+        ]
+
+    def make_slots(self) -> None:
+        size, device = self._slot_count * sum(self.sizes), self._device
+        self.slots = torch.zeros(size, dtype=torch.uint8, device=device)
+        self.table = SlotTable.empty(self.count, self._slot_count, device)
+        self._in_slots = self.matrices_in(self.slots)
 
     def matrices_in(self, buffer: Tensor) -> FeedForward:
         sections = sections_of(buffer, self.sizes)

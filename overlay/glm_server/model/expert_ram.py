@@ -35,6 +35,8 @@ class ExpertRam:
     def __init__(self, config: ModelConfig, layers: Mapping[int, BackedExperts]) -> None:
         self._turns = {layer: turn for turn, layer in enumerate(layers)}
         self.layers = list(layers.values())
+        for layer in self.layers:
+            layer.make_slots()
         size, device = max(len(it.ram) for it in self.layers), self.layers[0].slots.device
         self._spares = [torch.zeros(size, dtype=torch.uint8, device=device) for _ in range(2)]
         self._side = torch.cuda.Stream(device) if device.type == "cuda" else None

@@ -104,10 +104,19 @@ class Loader:
 
     def _read(self, placements: Sequence[Placement]) -> dict[str, Any]:
         advance = self.progress(sum(part.file_bytes for each in placements for part in each.slices))
-        return {
-            placement.target: self._stored(placement, matrices)
-            for placement, matrices in self.read(placements, self.ops, self.device, advance)
-        }
+        backed = set(map(_experts_of, self.backed_layers))
+        weights: dict[str, Any] = {}
+        # Those bound for RAM pass through the card first, or their holes would stay among the rest.
+        for is_backed in True, False:
+            some = [each for each in placements if (each.target in backed) == is_backed]
+            weights |= {
+                placement.target: self._stored(placement, matrices)
+                for placement, matrices in (
+                    self.read(some, self.ops, self.device, advance) if some else ()
+                )
+            }
+            torch.cuda.empty_cache()
+        return weights
 
     def _stored(self, placement: Placement, matrices: tuple[PackedMatrix, ...]) -> Any:
         if placement.target in map(_experts_of, self.backed_layers):

@@ -61,7 +61,8 @@ def remedies_for(plan: Plan) -> list[str]:
                 remedies.append(f"more cards: {more} more of {format_bytes(max(plan.cards))}")
                 break
     if size := _least_expert_ram(plan):
-        remedies.append(f"experts in the host's RAM: --expert-ram {size}GiB")
+        unstaged = ", without --pp" * ((load.pp or 1) > 1)
+        remedies.append(f"experts in the host's RAM: --expert-ram {size}GiB{unstaged}")
     return [*remedies, "a smaller quant"]
 
 

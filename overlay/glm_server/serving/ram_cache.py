@@ -13,7 +13,8 @@ def tier_tokens(plan: Plan, pool_tokens: int, size: int) -> int:
     per_token = max(ranks) * len(ranks) // plan.load.hosts
     if size // per_token <= pool_tokens:
         cause = f"holds {size // per_token:,} tokens, and must repeat the GPUs' {pool_tokens:,}"
-        remedy = f"give more than {format_bytes(pool_tokens * per_token)}, or a shorter --context"
+        remedy = f"give more than {format_bytes(pool_tokens * per_token)}"
+        remedy += f", or keep --context times --max-running-requests under {size // per_token:,}"
         raise Refusal(f"--ram-cache {format_bytes(size)}", cause, remedy)
     return size // per_token
 

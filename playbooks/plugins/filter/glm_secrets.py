@@ -27,8 +27,15 @@ def _keys(variables: Mapping[str, Any]) -> Iterator[str]:
     for name, key in keys.items():
         if type(key) in (bool, type(None)) or not re.fullmatch(r"(?!#$)[!-~]{1,512}", str(key)):
             yield f"{name} must be one word of ASCII characters."
+        elif name != _OWN_KEYS[0] and _is_mistaken(name.partition(".")[2], str(key)):
+            yield f"{name} looks like a name, not a key. Make one with `openssl rand -hex 24`."
         elif (first := holders.setdefault(str(key), name)) != name:
             yield f"{name} is the same as {first}. Give each a key of its own."
+
+
+def _is_mistaken(name: str, key: str) -> bool:
+    """As the server would refuse it."""
+    return key in ("admin", "metrics", name) or len(name) > max(len(key), 15)
 
 
 def _certificate(certificate: str, key: str) -> Iterator[str]:

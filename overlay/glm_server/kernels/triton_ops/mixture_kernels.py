@@ -169,15 +169,13 @@ def down_and_sum_kernel(
         strip = strip_at(data, expert, block * TILE.repeats + repeat, FORMAT, ROWS, COLUMNS)
         choice, x_choice = first + tl.arange(0, TILE.warps)[:, None, None], first + x_warp
         chosen = tl.load(expert_ids + choice, choice < CHOICES, -1)
-        weight = tl.where(
-            chosen >= 0, tl.load(route_weights + choice, choice < CHOICES) * scale, 0.0
-        )
+        weight = tl.load(route_weights + choice, choice < CHOICES) * scale
         weight = scaled(weight, book, tl.maximum(chosen, 0), FORMAT)
         inputs = x + (token * CHOICES + x_choice) * COLUMNS
         present = (tl.load(expert_ids + x_choice, x_choice < CHOICES, -1) >= 0) & (place == 0)
-        result += weight * multiply(
-            inputs, present, strip, book, FORMAT, strip, None, None, COLUMNS, TILE
-        )
+        product = multiply(inputs, present, strip, book, FORMAT, strip, None, None, COLUMNS, TILE)
+        # An absent route reads matrix 0, which in a spare may hold another type's bytes.
+        result += tl.where(chosen >= 0, weight * product, 0.0)
     if SHARED is not None:
         own = strip_at(shared, zero, block * TILE.repeats + repeat, SHARED, ROWS, SHARED_COLUMNS)
         shared_x += token * SHARED_COLUMNS + 0 * place

@@ -26,6 +26,7 @@
   ansible.builtin.template:
     src: keys.j2
     dest: /etc/glm-server/keys
+    validate: "{{ __server_environment_release }}/glm-server keys list --api-key-file %s"
     group: "{{ omit if ansible_check_mode else 'glm-server' }}"
     mode: "0640"
   no_log: true
