@@ -1,4 +1,4 @@
-"""The demo with --mtp, three ranks and shards, and experts in RAM. Only prefill is in no graph."""
+"""The demo with --mtp, with every step but prefill replayed from a graph."""
 
 import json
 import re
@@ -24,19 +24,8 @@ from tests.support.oracle import oracle_of
 from tests.support.servers import serving
 from tests.support.streams import assert_streams_during_a_prefill
 
-FLAGS = (
-    "--mtp",
-    "--dtype",
-    "float32",
-    "--tp=3",
-    "--cache-shards=3",
-    "--expert-ram=1GiB",
-    "--expert-slots=2",
-    "--max-running-requests",
-    8,
-    "--chunked-prefill-size",
-    128,
-)
+FLAGS = "--mtp", "--dtype=float32", "--max-running-requests=8", "--chunked-prefill-size=128"
+SPREAD = "--tp=3", "--cache-shards=3", "--expert-ram=1GiB", "--expert-slots=2"
 
 
 @pytest.fixture(scope="module")
@@ -126,10 +115,15 @@ def test_stop_strings_and_thinking_budgets_hold_past_accepted_drafts(demo):
     assert reply["usage"]["reasoning_tokens"] <= 4
 
 
-def test_logprobs_agree_with_transformers(demo):
-    oracle = Tiny(oracle_of(DEMO_MODEL), {}, {})
-    for ids in chat_ids(demo, GREETING), list(range(300, 100, -1)):
-        assert is_exact(decode_errors(oracle, ids, demo.generate(ids, 12)))
+def test_three_ranks_and_shards_with_experts_in_ram(tmp_path):
+    oracle, prompts = Tiny(oracle_of(DEMO_MODEL), {}, {}), [[7], list(range(300, 100, -1))]
+    with serving(tmp_path, *FLAGS, *SPREAD, probes=["decode_graphs"]) as server:
+        prompts.append(chat_ids(server, GREETING))
+        for ids, reply in zip(
+            prompts * 2, server.generate(prompts, 12) + server.generate(prompts, 4), strict=True
+        ):
+            assert is_exact(decode_errors(oracle, ids, reply))
+        assert_holds_what_was_planned(server, DEMO_MODEL, *FLAGS, *SPREAD)
 
 
 def test_the_plan_counts_the_draft(demo):

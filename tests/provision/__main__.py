@@ -15,7 +15,8 @@ from tests.provision import images
 
 _HERE = Path(__file__).parent
 _PYTEST = ("unshare", "--net", sys.executable, "-m", "pytest", "-m", "provision")
-_LONGEST, _NEEDS_NO_IMAGE = _HERE / "test_proxmox.py", _HERE / "test_two_hosts.py"
+_FIRST_HALF = _HERE / "test_proxmox.py", _HERE / "test_lxc.py"
+_NEEDS_NO_IMAGE = _HERE / "test_two_hosts.py"
 
 
 def _passes(*arguments: object) -> bool:
@@ -35,9 +36,9 @@ def main(arguments: list[str]) -> int:
     with ThreadPoolExecutor(1) as other_half:
         runs = [other_half.submit(_passes, _NEEDS_NO_IMAGE)]
         images.prepare()
-        ignored = (f"--ignore={path}" for path in (_LONGEST, _NEEDS_NO_IMAGE))
+        ignored = (f"--ignore={path}" for path in (*_FIRST_HALF, _NEEDS_NO_IMAGE))
         runs.append(other_half.submit(_passes, _HERE, *ignored))
-        results = [_passes(_LONGEST), *(run.result() for run in runs)]
+        results = [_passes(*_FIRST_HALF), *(run.result() for run in runs)]
     print("The provision lane", "passed." if all(results) else "FAILED; see the reports above.")
     return 0 if all(results) else 1
 

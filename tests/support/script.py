@@ -58,7 +58,10 @@ class Script:
 
     def serve(self, listener):
         while True:
-            with listener.accept() as engine:
+            with (
+                listener.accept() as engine,
+                contextlib.suppress(BrokenPipeError),
+            ):  # it was stopped
                 (ids, cached), reply = engine.recv(), ""
                 if len(set(ids)) > 1:  # not one of the supervisor's probes
                     self.prompts.append(ids)
