@@ -7,13 +7,15 @@
   when: __server_environment_built.stat.exists or not ansible_check_mode
   vars:
     __server_model_is_remote: "{{ glm_server_model != '' and not glm_server_model.startswith('/') }}"
+    # Not runuser, which would reset the limit on locked memory.
+    __server_model_as_the_service: [setpriv, --reuid=glm-server, --regid=glm-server, --init-groups, env, HOME=/var/lib/glm-server]
   block:
     - name: Check the service's arguments and plan the model, before any download
       glm_run:
         # A local model is read as the service's user, who must be able to. The unit lifts memlock too.
         argv: >-
           {{ ['sh', '-c', 'ulimit -l unlimited 2>/dev/null; exec "$@"', '-']
-             + ([] if __server_model_is_remote else ['runuser', '-u', 'glm-server', '--'])
+             + ([] if __server_model_is_remote else __server_model_as_the_service)
              + [__server_environment_release ~ '/glm-server', 'serve'] + __server_model_words
              + __glm_server_serve_arguments + ['--dry-run'] }}
         env: "{{ glm_server_install_env | combine(__glm_server_env, {'GLM_SERVER_MODELS': __glm_server_pulled, 'GLM_SERVER_API_KEY': 'unused'}) }}"
