@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
 import secrets
 import shutil
@@ -13,6 +12,7 @@ from pathlib import Path
 
 from glm_server.api.key_file import HEADER, Key, check_name, parse, read_text
 from glm_server.base.errors import Refusal
+from glm_server.base.locks import locked_folder
 from glm_server.base.status import say
 
 _PLAYBOOKS_OWN_KEY = Path("/etc/glm-server/api-key")
@@ -45,7 +45,7 @@ def _editing(given: Path) -> Iterator[tuple[list[str], list[Key]]]:
         remedy = "put named keys into the inventory's glm_server_keys, and run the playbook"
         raise Refusal(file, "must hold the one key that the playbook uses", remedy)
     try:
-        with _locked(file.parent):
+        with locked_folder(file.parent):
             text = read_text(file, "api-key") if file.exists() else ""
             keys, lines = parse(text, file) if text.strip() else [], text.splitlines()
             for key in keys:  # an unnamed key's name would shift with the lines
@@ -58,16 +58,6 @@ def _editing(given: Path) -> Iterator[tuple[list[str], list[Key]]]:
         raise Refusal("the api-key file", f"cannot be written: {error.strerror}", remedy) from None
     if _PLAYBOOKS_MARK in text:
         say("The playbook's next run rewrites this file, so change glm_server_keys too.")
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
 
 
 def _replace(file: Path, text: str) -> None:

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
 
 from glm_server.base.errors import Refusal
 from glm_server.base.installation import how_to_repair
+from glm_server.base.locks import locked_folder
 from glm_server.patching.diffs import Hunk, shipped_hunks
 from glm_server.patching.pins import PINS, check_pins
 
@@ -31,7 +29,7 @@ def require_patches() -> None:
 def set_patched(wanted: bool) -> list[Path]:
     """Apply or revert every patch. Returns the files that changed."""
     root = _site_packages()
-    with _locked(root):
+    with locked_folder(root):
         texts: dict[Path, str] = {}
         for hunk in shipped_hunks():
             path = root / hunk.file
@@ -66,16 +64,6 @@ def _is_applied(hunk: Hunk, text: str) -> bool:
     if text.count(hunk.stock) == 1:
         return False
     raise _reinstall(hunk.file, f"was edited where the patch {hunk.patch} goes")
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
 
 
 def _replace_files(texts: dict[Path, str]) -> None:

@@ -13,7 +13,7 @@
   ansible.builtin.debug:
     msg: |
       {{ __server_service_answer.stdout }}
-      Address: {{ __server_service_scheme }}://{{ __server_service_addresses.stdout.split() | first if glm_server_host == '0.0.0.0' else glm_server_host }}:{{ glm_server_port }}/v1
+      Address: {{ __server_service_scheme }}://{{ __server_service_address }}:{{ glm_server_port }}/v1
       API key, on the host: {{ (__glm_server_attach + ['cat', '/etc/glm-server/api-key']) | join(' ') }}
 
 - name: Warn of keys in the clear

@@ -24,3 +24,4 @@ __server_service_options: >-
      + (['--expert-ram=1GiB'] if glm_server_arguments | map('string') | select('match', '--expert-ram') | list else []) }}
 __server_service_pass: >-
   {{ __server_environment_release }}/passed-{{ __glm_server_host.loaded_version }}{{ __server_service_options | join }}
+__server_service_address: "{{ __server_service_addresses.stdout.split() | first if glm_server_host == '0.0.0.0' else glm_server_host }}"
