@@ -96,9 +96,9 @@ def test_a_wrong_tensor_entry(refused, tmp_path, field, value, phrase):
     refused([tmp_path / "m.gguf"], "m.gguf", phrase)
 
 
-@pytest.mark.parametrize("tp", [3, 16])
+@pytest.mark.parametrize("tp", [9, 16])
 def test_a_split_that_cannot_be_made(refused, hollow, tp):
-    refused([hollow, "--tp", tp], f"--tp {tp} cannot split", "1, 2, 4, 8")
+    refused([hollow, "--tp", tp], f"--tp {tp} cannot split", "1, 2, 3, 4, 5, 6, 7, 8")
 
 
 def test_a_port_in_use(refused):

@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from glm_server.kernels.matrix import FeedForward
+from glm_server.kernels.matrix import FeedForward, PackedMatrix
 from glm_server.kernels.ops import Ops
 from glm_server.kernels.pinning import pinned_bytes
 from glm_server.kernels.slot_table import (
@@ -34,14 +34,7 @@ class BackedExperts:
         for section, field in zip(sections_of(self.ram, self.sizes), fields, strict=True):
             section.copy_(field.view(self.count, -1).view(torch.uint8))
         self._slot_count, self._device = slots, device
-        self._shapes = [
-            replace(
-                it,
-                data=it.data.to("meta"),
-                scales=it.scales if it.scales is None else it.scales.to("meta"),
-            )
-            for it in experts
-        ]
+        self._shapes = [_emptied(matrix) for matrix in experts]
 
     def make_slots(self) -> None:
         size, device = self._slot_count * sum(self.sizes), self._device
@@ -95,3 +88,8 @@ class BackedExperts:
                 target[run[0] : run[-1] + 1].copy_(ram[run[0] : run[-1] + 1], non_blocking=True)
             target.index_copy_(0, places, slots[: len(cached)])
         return (self.count - len(cached)) * sum(self.sizes)
+
+
+def _emptied(matrix: PackedMatrix) -> PackedMatrix:
+    scales = None if matrix.scales is None else matrix.scales[:0].clone()
+    return replace(matrix, stack=0, data=matrix.data[:0].clone(), scales=scales)
