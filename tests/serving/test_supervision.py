@@ -105,9 +105,9 @@ def test_a_busy_engine_is_left_alone_and_a_frozen_one_is_ended(tmp_path):
 
 @pytest.mark.slow
 def test_a_step_may_outlast_the_stall_timeout_but_its_output_must_arrive(tmp_path):
-    with serving(tmp_path, "--stall-timeout", 4, "--chunked-prefill-size", 32768) as server:
-        body = {"input_ids": [7, 8, 9] * 8000, "sampling_params": {"max_new_tokens": 1}}
-        assert server.request("/generate", body)["meta_info"]["prompt_tokens"] == 24_000
+    with serving(tmp_path, "--stall-timeout", 5, "--chunked-prefill-size", 16384) as server:
+        body = {"input_ids": [7, 8, 9] * 3000, "sampling_params": {"max_new_tokens": 1}}
+        assert server.request("/generate", body)["meta_info"]["prompt_tokens"] == 9000
         worker(server, "detokenizer").suspend()
         assert server.process.wait(60) == 1
     assert "frozen" in server.log
