@@ -61,18 +61,18 @@ def _warm_caches():
 
 
 def require_tools() -> None:
-    tools = ("mmdebstrap", "ssh", "dpkg-scanpackages", "ip", "zstd")
+    tools = ("mmdebstrap", "ssh", "dpkg-scanpackages", "ip", "zstd", "setfacl")
     if os.geteuid() or not all(map(shutil.which, tools)):
-        sys.exit(
-            "the rig needs root, and: apt install mmdebstrap openssh-client dpkg-dev iproute2 zstd"
-        )
+        packages = "mmdebstrap openssh-client dpkg-dev iproute2 zstd acl"
+        sys.exit(f"the rig needs root, and: apt install {packages}")
 
 
 def prepare() -> None:
     _build()
     _warm_caches()
     BYTECODE.mkdir(exist_ok=True)
-    BYTECODE.chmod(0o777)  # for the guests' users
+    # Root and the service's user, on hosts and in guests, all write here, whatever their umask.
+    _run("setfacl", "--recursive", "--modify", "o::rwx,d:o::rwx,d:g::rwx", BYTECODE)
 
 
 if __name__ == "__main__":
