@@ -51,10 +51,12 @@ def test_an_unusable_key_never_means_no_key(tmp_path, saved):
     ("text", "keys"),
     [
         ("#hush\n", [("default", "#hush", "user")]),
+        ("sk-team-2024 #shared", [("default", "sk-team-2024", "user")]),
+        ("default #hush # old", [("default", "#hush", "user")]),
         ("one\r\n\r\ntwo", [("default", "one", "user"), ("default-2", "two", "user")]),
         (
-            " # team\nann\t#k # hers\nprom p METRICS",
-            [("ann", "#k", "user"), ("prom", "p", "metrics")],
+            " # team\nann\tk#1 #hers\nprom p METRICS",
+            [("ann", "k#1", "user"), ("prom", "p", "metrics")],
         ),
         ("# glm-server keys, version 2\n", []),
     ],
@@ -68,6 +70,9 @@ def test_files_as_people_type_them(text, keys):
     [
         (f"{'hush' * 8} ann", "line 1: the name is not"),
         ("hush-hush-hush-hush carol", "name is longer than the key"),
+        ("bob #revoked", "line 1: is one short word"),
+        ("ann hush\nbob # left in May", "line 2: is one short word"),
+        ("ann hush\ncarol", "line 2: is one short word"),
         ("ann: hush", "the name is not"),
         ("Ann Lee hush", "is not KEY, NAME KEY"),
         ("hush admin", "is not KEY, NAME KEY"),

@@ -106,6 +106,7 @@ def test_what_can_work_passes(changes):
         ({"keys": {"ann lee": "k"}}, "name 1 must be"),
         ({"keys": {"ann": None}}, "glm_server_keys.ann must be one word"),
         ({"keys": {"ann": "k"}, "admin_key": "k"}, "is the same as glm_server_admin_key"),
+        ({"keys": {"ann": "#hush"}}, "must not start with #"),
         ({"metrics_key": "metrics"}, "looks like a name"),
         ({"tls_cert": "a.crt"}, "Set both"),
         ({"tls_cert": "a.crt", "tls_key": "a.key"}, "do not load: No such file"),

@@ -15,6 +15,8 @@ UNNAMED = "default"
 _MOST_BYTES, _LOOKS_LIKE_A_KEY = 1 << 20, 16
 # Shorter than the keys that we make, so that a key in the name's place is not shown.
 _NAME, _SECRET = re.compile(r"\w[\w.@-]{0,30}", re.ASCII), re.compile(r"[!-~]{1,512}")
+# A bare key of version 1 may start with #, and stays a key once `keys add` has named it.
+_COMMENT = re.compile(rf"(?<!\S)(?<!^{UNNAMED} )#.*|\s#(\s.*)?$")
 _VERSION = re.compile(r"(?m)^# glm-server keys, version (\d+)")
 
 
@@ -55,14 +57,17 @@ def parse(text: str, source: object) -> list[Key]:
     if _SECRET.fullmatch(only := text.strip()):  # even if it starts with #
         return [Key(UNNAMED, only, line=text[: text.index(only)].count("\n"))]
     keys: dict[str, Key] = {}
-    unnamed = 0
+    unnamed, is_bare = 0, all(len(line.split()) < 2 for line in text.splitlines())
     for number, line in enumerate(text.splitlines()):
-        if not (words := re.sub(r"^\s*#.*|\s#(\s.*)?$", "", line).split()):
+        if not (words := _COMMENT.sub("", line).split()):
             continue
+        place = f"{source}, line {number + 1}"
         if len(words) == 1:
+            if not is_bare and words[0].isalpha() and len(words[0]) < _LOOKS_LIKE_A_KEY:
+                cause = "is one short word, which anyone could guess if it were a key"
+                raise Refusal(place, cause, "write NAME KEY, or delete the line")
             unnamed += 1
             words.insert(0, UNNAMED if unnamed == 1 else f"{UNNAMED}-{unnamed}")
-        place = f"{source}, line {number + 1}"
         key = _checked(words, place, number)
         if key.secret in keys:
             cause = f"repeats the key of line {keys[key.secret].line + 1}"

@@ -27,6 +27,8 @@ def _keys(variables: Mapping[str, Any]) -> Iterator[str]:
     for name, key in keys.items():
         if type(key) in (bool, type(None)) or not re.fullmatch(r"(?!#$)[!-~]{1,512}", str(key)):
             yield f"{name} must be one word of ASCII characters."
+        elif name != _OWN_KEYS[0] and str(key).startswith("#"):
+            yield f"{name} must not start with #, which begins a comment in the key file."
         elif name != _OWN_KEYS[0] and _is_mistaken(name.partition(".")[2], str(key)):
             yield f"{name} looks like a name, not a key. Make one with `openssl rand -hex 24`."
         elif (first := holders.setdefault(str(key), name)) != name:
