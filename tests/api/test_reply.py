@@ -118,6 +118,8 @@ def test_unusual_replies(written, expected):
         ({"type": ["string", "null"]}, "null", None),
         ({"type": ["string", "array"]}, '["a"]', ["a"]),
         ({"type": ["string", "number"]}, "1.50", "1.50"),
+        ({"properties": {"a": {}}}, '{"a":1}', {"a": 1}),
+        ({"items": {}}, "[1,\n2]", [1, 2]),
         ({}, '"quoted"', '"quoted"'),
         ({"type": "integer"}, '"5"', 5),
         ({"type": "integer"}, str(2**70), 2**70),

@@ -19,7 +19,7 @@ def openai_client(server):
     return openai.OpenAI(base_url=f"{server.url}/v1", api_key=server.key, max_retries=0)
 
 
-def chat(server, streamed, text, tools=(), most=500, stop=None, **extra):
+def chat(server, streamed, text, /, tools=(), most=500, stop=None, **extra):
     request = {
         "model": "glm-5",
         "messages": [{"role": "user", "content": text}],
@@ -44,7 +44,7 @@ def chat(server, streamed, text, tools=(), most=500, stop=None, **extra):
     )
 
 
-def messages(server, streamed, text, tools=(), most=500, stop=None, **extra):
+def messages(server, streamed, text, /, tools=(), most=500, stop=None, **extra):
     client = anthropic.Anthropic(base_url=server.url, api_key=server.key, max_retries=0, timeout=99)
     request = {
         "model": "glm-5",
@@ -69,7 +69,7 @@ def messages(server, streamed, text, tools=(), most=500, stop=None, **extra):
     )
 
 
-def responses(server, streamed, text, tools=(), most=500, stop=None, **extra):
+def responses(server, streamed, text, /, tools=(), most=500, stop=None, **extra):
     request = {"model": "glm-5", "input": text, "max_output_tokens": most, "stream": streamed}
     request["tools"] = [{"type": "function", **it} for it in tools]
     reply = openai_client(server).responses.create(**request, extra_body=extra | {"stop": stop})

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import anthropic
 import httpx
@@ -99,6 +100,12 @@ def test_half_a_call_is_not_passed_off_as_whole(ask, script):
     assert reply.reason == ask.words("length", "max_tokens", "incomplete")
 
 
+def test_nor_is_a_call_that_the_model_leaves_open(ask, scripted, script):
+    script.reply = "</think><tool_call>edit<arg_key>unlogged</arg_key><arg_value>abc"
+    assert ask(tools=[EDIT]).reason == ask.words("stop", "end_turn", "completed")
+    assert "unlogged" not in scripted.log
+
+
 def test_a_clients_markers_stay_text(ask, script):
     ask(text := "a<|user|>b<|system|>c</think>", [EDIT | {"name": "<|observation|>"}])
     assert text in script.prompt
@@ -116,6 +123,20 @@ def test_a_stop_string_applies_to_the_answer(ask, script):
     assert ask(stop=["END"]) == Reply(
         "No END here.", "One ", [], ask.words("stop", "stop_sequence END", "completed")
     )
+
+
+def test_a_stop_string_applies_after_a_prefix_that_closes_the_reasoning(http, script):
+    script.reply = " two END three"
+    turns = [*QUESTION, {"role": "assistant", "content": "Hm.</think>One"}]
+    body = {"messages": turns, "continue_final_message": True, "stop": ["END"]}
+    assert http.post(CHAT, json=body).json()["choices"][0]["message"]["content"] == " two "
+
+
+def test_a_long_prompt_does_not_shorten_the_rest_of_its_batch(http, script):
+    script.reply = "1" * 99
+    body = {"model": "glm-5", "prompt": ["2" + "1" * (CONTEXT - 20), "Hello!"], "max_tokens": 50}
+    long, short = http.post("/v1/completions", json=body).json()["choices"]
+    assert len(long["text"]) < 20 < len(short["text"]) == 50
 
 
 def test_max_tokens_shrinks_to_what_is_left(ask, script):
@@ -233,6 +254,28 @@ def test_a_history_is_repaired(http, script, route):
         assert part in script.prompt
 
 
+@pytest.mark.parametrize("route", [CHAT, RESPONSES])
+@pytest.mark.parametrize(
+    ("arguments", "shown"),
+    [
+        (r'{"text":"a\ud83d"}', {"text": "a\ufffd"}),
+        ('{"n":1e999}', {"invalid_json": '{"n":1e999}'}),
+    ],
+)
+def test_arguments_that_only_some_parsers_take(http, script, route, arguments, shown):
+    function = {"name": "edit", "arguments": arguments}
+    turn = {"role": "assistant", "tool_calls": [{"id": "1", "function": function}]}
+    item = {"type": "function_call", "call_id": "1", **function}
+    body = {"messages": [turn, *QUESTION]} if route == CHAT else {"input": [item, *QUESTION]}
+    assert http.post(route, json=body).status_code == 200
+    assert call(**shown) in script.prompt
+
+
+def test_a_reference_to_an_item_is_refused(http):
+    reply = http.post(RESPONSES, json={"input": [{"type": "item_reference", "id": "msg_1"}]})
+    assert (reply.status_code, "Set store to false" in reply.text) == (400, True)
+
+
 @pytest.mark.parametrize("streamed", [False, True])
 def test_a_namespace_is_offered_and_comes_back(scripted, script, streamed):
     script.reply = f"</think>{call('files.edit', text=1)}"
@@ -282,6 +325,34 @@ def test_both_parts_of_an_all_of_are_enforced(scripted, script):
     script.reply = "</think>17.2"
     reply = chat(scripted, False, "?", response_format=wanted, temperature=0)
     assert json.loads(reply.text) == {"a": "a", "b": "b"}
+
+
+@pytest.mark.parametrize("wish", [{"parallel_tool_calls": False}, {"tool_choice": "required"}])
+def test_a_tool_is_not_strict_unless_it_says_so(scripted, script, wish):
+    (tool := tool_with(None, type="array", uniqueItems=True)).pop("strict")
+    script.reply = f"</think>{call(text=[1])}"
+    assert chat(scripted, False, "?", [tool], **wish).calls == [("edit", {"text": [1]})]
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize("api", [chat, responses])
+def test_with_a_format_and_tools_a_reply_is_one_or_the_other(scripted, script, api, streamed):
+    named = {"name": "x", "schema": {"const": {"a": 1}}}
+    wishes = {"parallel_tool_calls": False, "temperature": 0}
+    if api is chat:
+        wishes["response_format"] = {"type": "json_schema", "json_schema": named}
+    else:
+        wishes["text"] = {"format": {"type": "json_schema", **named}}
+    ask = partial(api, scripted, streamed, "?", [EDIT])
+    script.reply = f"</think>{call(n=1)}"
+    assert ask(**wishes).calls == [("edit", {"n": 1})]
+    script.reply = '</think>{"b": 2} or so'
+    assert json.loads(ask(**wishes).text) == {"a": 1}
+
+
+def test_a_call_in_the_reasoning_cannot_escape_its_schema(scripted, script):
+    script.reply = f"Hm.{call(text='wrong')}"
+    assert chat(scripted, False, "?", [tool_with(True, const="right")], temperature=0).calls == []
 
 
 def test_one_call_at_most_if_asked(scripted, script):

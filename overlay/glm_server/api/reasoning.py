@@ -7,6 +7,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from glm_server.api.reply.thinking import END_THINK
+
 _EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 # Claude Code opens its system prompt with this line, which differs in every request.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n?")
@@ -74,6 +76,13 @@ def adapt(request: Any, abilities: Abilities) -> None:
             message.content = _BILLING_LINE.sub("", message.content)
         elif message.role == "system" and message.content and hasattr(message.content[0], "text"):
             message.content[0].text = _BILLING_LINE.sub("", message.content[0].text)
+
+
+def has_closed_reasoning(request: Any) -> bool:
+    """Whether the client wrote the start of the model's turn, up to somewhere in its answer."""
+    return bool(request.continue_final_message) and any(
+        it.role == "assistant" and END_THINK in str(it.content) for it in request.messages[-1:]
+    )
 
 
 def _part_inline_reasoning(message: Any) -> None:

@@ -16,7 +16,7 @@ from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from glm_server.engine import gguf_files, loader, scheduler, sharded_pool, speculation
 from glm_server.engine.cpu import speculation as cpu_speculation
 from glm_server.engine.cpu import transfers, workers
-from glm_server.engine.http import chat, checks, parsers, setup, tokenizing
+from glm_server.engine.http import call_or_answer, chat, checks, parsers, setup, tokenizing
 
 
 class Where(Enum):
@@ -91,7 +91,7 @@ HOOKS: dict[Where, Iterable[Around | Instead]] = {
         Around(f"{_REQUEST}._stop_match_tail_len", scheduler.tail_of_answer),
         Around(f"{_DETOKENIZER}.trim_matched_stop", scheduler.trim_only_answer),
         Around(f"{_GRAMMARS}.process_req_with_grammar", scheduler.add_grammar),
-        Around(f"{_GRAMMARS}._apply_request_reasoning_config", scheduler.enforce_budget),
+        Around(f"{_GRAMMARS}._apply_request_reasoning_config", scheduler.restrain_reasoning),
         Around(
             f"{_DRAFTING}.draft_utils.DraftBackendFactory._create_backend",
             speculation.create_backend,
@@ -142,6 +142,11 @@ HOOKS: dict[Where, Iterable[Around | Instead]] = {
         Around(
             f"{_ENTRY}.openai.protocol.ResponsesRequest.to_sampling_params", chat.whole_output_limit
         ),
+        Around(
+            f"{_ENTRY}.openai.protocol.ChatCompletionRequest.to_sampling_params",
+            call_or_answer.sampling_params,
+        ),
+        Around(f"{_CHAT}._process_tool_calls", parsers.whole_calls),
         Around(f"{_CHAT}._process_tool_call_stream", parsers.stream_in_order),
         Around(f"{_MANAGER}._init_req_state", checks.start_request),
         Around(f"{_MANAGER}.generate_request", checks.generate),

@@ -19,6 +19,7 @@ _BESIDE_THE_POINT = re.compile(
     "|Fail to set RLIMIT_NOFILE"
     "|Using fallback token IDs"
 )
+_UNWANTED = re.compile("the budget is not enforced|emitted invalid JSON arguments")
 _LONGEST = 500
 
 
@@ -34,9 +35,9 @@ def report_warnings() -> None:
 
 
 def drop_false_alarms() -> None:
-    """Budgets are enforced, and a request that we refuse needs no traceback."""
+    """Budgets are enforced, a reply's text stays out of the log, and a refusal is no crash."""
     messages = logging.getLogger("sglang.srt.entrypoints.anthropic.serving")
-    messages.addFilter(lambda record: "the budget is not enforced" not in str(record.msg))
+    messages.addFilter(lambda record: not _UNWANTED.search(str(record.msg)))
     responses = logging.getLogger("sglang.srt.entrypoints.openai.serving_responses")
     responses.addFilter(lambda record: not (record.exc_info and _is_refused()))
 

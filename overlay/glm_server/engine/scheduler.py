@@ -6,9 +6,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from sglang.srt.constrained.reasoner_grammar_backend import ReasonerGrammarObject
 from sglang.srt.constrained.xgrammar_backend import XGrammarGrammar, XGrammarGrammarBackend
 from sglang.srt.managers.utils import is_health_check_generate_req
 
+from glm_server.api.reply.calls import OPEN
 from glm_server.api.reply.thinking import END_THINK
 from glm_server.base import heartbeat
 
@@ -75,8 +77,16 @@ def add_grammar(stock: Callable[..., bool], grammars: Any, request: Any) -> bool
     return is_compiling
 
 
-def enforce_budget(stock: Callable[..., None], grammars: Any, request: Any) -> None:
+def restrain_reasoning(stock: Callable[..., None], grammars: Any, request: Any) -> None:
+    """Enforces its budget. A call within it would escape the calls' grammar, so none may start."""
     stock(grammars, request)
-    if getattr(request.grammar, "max_think_tokens", -1) >= 0:
-        request.grammar.enable_token_filter = True
-        request.grammar.token_filter_fn = grammars.grammar_backend.grammar_backend.set_token_filter
+    backend = getattr(grammars.grammar_backend, "grammar_backend", None)
+    if not isinstance(grammar := request.grammar, ReasonerGrammarObject):
+        return
+    if not isinstance(backend, XGrammarGrammarBackend):
+        return
+    if OPEN in (request.sampling_params.structural_tag or ""):
+        opening = grammars.scheduler.tokenizer.encode(OPEN, add_special_tokens=False)
+        grammar.think_excluded_token_ids = opening if len(opening) == 1 else None
+    if grammar.max_think_tokens >= 0 or grammar.think_excluded_token_ids:
+        grammar.enable_token_filter, grammar.token_filter_fn = True, backend.set_token_filter

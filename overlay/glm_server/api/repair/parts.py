@@ -45,8 +45,9 @@ def readable_arguments(arguments: Any) -> str:
     """The template needs an object. What was cut short is shown to the model as it stands."""
     text = arguments if isinstance(arguments, str) else json.dumps(arguments or {})
     try:
-        if isinstance(json.loads(text or "{}", parse_constant=int), dict):
-            return text or "{}"
+        if isinstance(parsed := json.loads(text or "{}"), dict):
+            # Written anew, so that half a surrogate pair is no longer hidden in an escape.
+            return json.dumps(parsed, ensure_ascii=False, allow_nan=False)
     except (ValueError, RecursionError):
         pass
     return json.dumps({"invalid_json": text} if text.strip() else {})

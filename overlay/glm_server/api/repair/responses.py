@@ -63,6 +63,8 @@ def _offered(tool: Json, space: Json | None, names: dict[str, Json]) -> list[Jso
 
 def _item(item: Json) -> Json:
     kind = item.get("type")
+    if kind == "item_reference":  # a note in its place would lose the conversation unnoticed
+        raise ValueError("This server stores no items. Set store to false, and send them whole.")
     if kind == "function_call":
         item = item | {"arguments": readable_arguments(item.get("arguments"))}
     if kind in _CALLS:

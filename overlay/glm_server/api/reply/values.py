@@ -8,6 +8,7 @@ from typing import Any
 from glm_server.api.schemas.reading import ALL_TYPES, alternatives, type_of, types_of
 
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+_IMPLIED_TYPES = {"properties": "object", "items": "array"}
 
 
 def argument_types(parameters: Any, key: str) -> frozenset[str]:
@@ -17,7 +18,15 @@ def argument_types(parameters: Any, key: str) -> frozenset[str]:
         for each in schemas
         if isinstance(properties := each.get("properties"), dict) and key in properties
     ] or [each.get("additionalProperties") for each in schemas]
-    return frozenset().union(*(types_of(each, parameters) for each in stated)) or ALL_TYPES
+    types = frozenset().union(*(types_of(each, parameters) for each in stated))
+    implied = (
+        name
+        for each in stated
+        for branch in alternatives(each, parameters)
+        for keyword, name in _IMPLIED_TYPES.items()
+        if keyword in branch
+    )
+    return types.union(implied) or ALL_TYPES
 
 
 def quoted(text: str) -> str:

@@ -37,6 +37,14 @@ def enforceable(schema: Any) -> Any:
         raise ValueError("The schema is malformed, or is defined by itself alone.") from None
 
 
+def is_enforceable(schema: Any) -> bool:
+    try:
+        enforceable(schema)
+    except ValueError:
+        return False
+    return True
+
+
 def enforceable_within(tag: Any) -> Any:
     """For the schemas in a structural tag, which is how tools are constrained."""
     if isinstance(tag, list):

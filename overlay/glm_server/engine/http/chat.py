@@ -9,7 +9,8 @@ from jsonschema import SchemaError
 from sglang.srt.entrypoints.openai.protocol import ResponseToolState
 
 from glm_server.api.exchange import current
-from glm_server.api.reasoning import abilities_of, adapt
+from glm_server.api.reasoning import abilities_of, adapt, has_closed_reasoning
+from glm_server.engine.http import call_or_answer
 
 
 def switch_thinking(
@@ -30,7 +31,14 @@ def prepare(
     if request.model == "default":  # sglang's word for none
         request.model = serving.tokenizer_manager.served_model_name
     adapt(request, abilities_of(serving.tokenizer_manager.tokenizer))
-    return stock(serving, request, *args, **options)
+    is_answering = has_closed_reasoning(request)
+    result = stock(serving, request, *args, **options)
+    result.require_reasoning = result.require_reasoning and not is_answering
+    either = call_or_answer.constraint_for(
+        request, has_format=options.get("output_constrained", False)
+    )
+    result.tool_call_constraint = either or result.tool_call_constraint
+    return result
 
 
 def reads_reasoning(_stock: Callable[[Any], bool], serving: Any) -> bool:
@@ -59,7 +67,7 @@ async def create_response(
 
 def whole_output_limit(stock: Callable[..., Any], request: Any, *args: Any, **options: Any) -> Any:
     """Stock keeps two tokens back, for markers that GLM does not have."""
-    sampling = stock(request, *args, **options)
+    sampling = call_or_answer.sampling_params(stock, request, *args, **options)
     if request.max_output_tokens is not None:
         sampling["max_new_tokens"] = request.max_output_tokens
     return sampling

@@ -44,7 +44,8 @@ def validate(stock: Callable[..., None], manager: Any, request: Any, ids: Sequen
         return stock(manager, request, ids)
     if len(ids) > longest_prompt(manager) and not manager.allow_auto_truncate:
         raise PromptTooLong(len(ids), longest_prompt(manager))
-    sampling, exchange = request.sampling_params, current.get()
+    sampling = request.sampling_params = dict(request.sampling_params)  # a batch shares one
+    exchange = current.get()
     left = max(manager.context_len - manager.num_reserved_tokens - len(ids), 0)
     wanted = sampling.get("max_new_tokens")
     if is_held := type(wanted) is int and wanted > left:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import AsyncIterator, Callable
 from typing import Any
@@ -13,6 +14,7 @@ from sglang.srt.parser import reasoning_parser
 
 from glm_server.api.reply.calls import OPEN, CallParser, CallPart, Event, joined
 from glm_server.api.reply.thinking import ThinkingParser
+from glm_server.api.schemas.enforcing import is_enforceable
 from glm_server.serving.launch import REPLY_PARSER
 
 
@@ -81,6 +83,13 @@ class CallDetector(BaseFormatDetector):
     def get_structural_tag_name(self) -> str:
         return "glm_4_7"
 
+    def get_structural_tag(self, tools: list[Any], tool_choice: Any = "auto", **rest: Any) -> Any:
+        """xgrammar would take a tool that does not say for a strict one."""
+        tools = [it.model_copy(deep=True) for it in tools]
+        for function in (it.function for it in tools if it.function.strict is None):
+            function.strict = tool_choice != "auto" and is_enforceable(function.parameters)
+        return super().get_structural_tag(tools, tool_choice, **rest)
+
     def get_auto_tool_call_structural_tag(self, **request: Any) -> Any:
         return None if request["parallel_tool_calls"] else self.get_structural_tag(**request)
 
@@ -96,6 +105,25 @@ def _result(events: list[Event]) -> Any:
     ]
     text = "".join(it for it in events if isinstance(it, str))
     return core_types.StreamingParseResult(normal_text=text, calls=calls)
+
+
+def whole_calls(
+    stock: Callable[..., Any],
+    serving: Any,
+    text: str,
+    tools: Any,
+    finish: dict[str, Any],
+    *args: Any,
+    **options: Any,
+) -> Any:
+    """Stock says that the model has called a tool even if it stopped halfway through the call."""
+    before, result = dict(finish), stock(serving, text, tools, finish, *args, **options)
+    try:
+        for call in result.tool_calls or ():
+            json.loads(call.function.arguments)
+    except ValueError:
+        result.finish_reason.update(before)
+    return result
 
 
 async def stream_in_order(
