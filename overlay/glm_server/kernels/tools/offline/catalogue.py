@@ -115,6 +115,7 @@ def _uneven_ranks() -> None:
         )
         values = ops.allocate(QUANT_TYPES["Q8_0"], heads, 256, LATENT, "meta")
         for tokens in 1, 32:
+            ops.own_rows(_longs(tokens)[:, None], 0, tp)
             rows = ops.own_rows(_ints(tokens, TOPK), 0, tp)
             queries = _new(tokens, heads * tp, LATENT), _new(tokens, heads * tp, ROPE)
             ops.attend_in_part(*queries, *rope, cache, rows, 1 / 16)
