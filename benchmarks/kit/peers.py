@@ -45,7 +45,7 @@ def _unpacked(pattern: str) -> Path:
         if archive.suffix == ".whl":
             shutil.unpack_archive(archive, folder, "zip")
         else:
-            shutil.unpack_archive(archive, _WORK, filter="data")
+            subprocess.run(["tar", "-xf", archive, "-C", _WORK], check=True)
         done.touch()
     return folder
 

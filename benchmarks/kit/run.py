@@ -7,6 +7,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from pathlib import Path
@@ -31,8 +32,13 @@ def _run_stage(name: str, out: Path, seconds: float) -> str:
     command = [sys.executable, "-u", str(_KIT / "stages.py"), name, str(out)]
     with (
         (out / "log.txt").open("ab", buffering=0) as log,
+        tempfile.TemporaryDirectory() as scratch,  # a killed stage would leave its model behind
         subprocess.Popen(
-            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True
+            command,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+            env=os.environ | {"TMPDIR": scratch},
         ) as stage,
     ):
         assert stage.stdout

@@ -59,7 +59,7 @@ def copy_rates(decoder: Decoder, layer: BackedExperts) -> dict[str, float]:
 def time_offloaded(decoder: Decoder, case: Case, device: torch.device) -> list[Offloaded]:
     ram, on_gpu = decoder.expert_ram, device.type == "cuda"
     assert ram and decoder.head
-    buffers = steps.fits(case, device)
+    buffers = max(steps.fits(case, device), 1)
     cache = PagedCache(decoder, max(case.batch, 1), case.context, torch.bfloat16, device, buffers)
     cache.fill_at_random()
     work = steps.work_for(decoder, case, cache)

@@ -64,16 +64,18 @@ def run_benchmark(settings: Settings) -> Report:
             _time_offloaded(settings, gguf, device, report)
         elif settings.llama_cpp:
             torch.cuda.empty_cache()
-            files = first, write_set(replace(blueprint, layers=half), folder, longer=first)
-            whole, shorter = (
-                time_llama_cpp(settings.llama_cpp, file, settings.cases, device.type == "cuda")
-                for file in files
-            )
-            results = {result.case: result for result in report.results}
-            for case in (case for case in whole if str(case) in results):
-                results[str(case)].llama_cpp_microseconds = whole[case]
+            on_gpu = device.type == "cuda"
+            whole = time_llama_cpp(settings.llama_cpp, first, settings.cases, on_gpu)
+            ours = {result.case: result for result in report.results}
+            results = {case: ours[str(case)] for case in whole if str(case) in ours}
+            for case, result in results.items():
+                result.llama_cpp_microseconds = whole[case]
+            report.save()  # a time limit may cut the second run
+            halved = write_set(replace(blueprint, layers=half), folder, longer=first)
+            shorter = time_llama_cpp(settings.llama_cpp, halved, settings.cases, on_gpu)
+            for case, result in results.items():
                 per_layer = (whole[case] - shorter[case]) / (blueprint.layers - half)
-                results[str(case)].llama_cpp_layer_microseconds = per_layer
+                result.llama_cpp_layer_microseconds = per_layer
             report.save()
     report.show()
     return report

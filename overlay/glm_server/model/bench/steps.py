@@ -84,7 +84,7 @@ def fits(case: Case, device: torch.device) -> int:
 
 def time_case(decoder: Decoder, case: Case, device: torch.device, *depths: int) -> list[Timing]:
     """Of the whole decoder, then of its first layers at each of `depths`."""
-    caches = fits(case, device)
+    caches = max(fits(case, device), 1)  # kernels have been loaded since the case was admitted
     cache = PagedCache(decoder, max(case.batch, 1), case.context, torch.bfloat16, device, caches)
     cache.fill_at_random()
     work = work_for(decoder, case, cache)
