@@ -16,7 +16,9 @@ setup:
     wanted=$({ pwd; cat pyproject.toml requirements*.lock; } | sha256sum)
     if [[ $(cat .venv/installed 2>/dev/null) != "$wanted" ]]; then
         command -v uv >/dev/null || { echo "uv is missing; run ./bootstrap setup" >&2; exit 2; }
-        [[ -x .venv/bin/python ]] || uv venv --clear --python '>=3.11,<3.13' .venv
+        # A distribution's Python imports sglang a fifth faster than pyenv's. Triton needs its headers.
+        first=; [[ ! -x /usr/bin/python3-config ]] || first=/usr/bin:
+        [[ -x .venv/bin/python ]] || PATH=$first$PATH uv venv --clear --python '>=3.11,<3.13' .venv
         uv pip sync --python .venv --require-hashes --compile-bytecode requirements*.lock
         uv pip install --python .venv --no-deps --editable .
         glm-server patch apply
