@@ -228,4 +228,4 @@ def test_models_are_listed_and_removed_unless_served(hub, cli, tmp_path):
 @pytest.mark.slow
 def test_a_typo_is_refused_before_the_download(hub, cli):
     assert_refused(cli("serve", f"{REPO}:Q8_0", "--enable-lora", "--port", free_port()), "lora")
-    assert not json.loads(cli("models", "--json").stdout)
+    assert not json.loads(cli("models", "--json", "list").stdout)

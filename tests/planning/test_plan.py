@@ -180,6 +180,7 @@ def test_no_other_cuts_leave_more_tokens(tiny_file):
         ({"tp": 8}, "needs 8 cards"),
         ({"tp": 4, "shards": 3}, "one of 1, 2, 4"),
         ({"shards": 5}, "must divide"),
+        ({"pp": 2, "shards": 4}, "must divide the cards that share a layer, and those are 2"),
         ({"expert_slots": 8}, "give --expert-ram"),
         ({"expert_ram": GIB, "expert_slots": 257}, "at most 256"),
         ({"expert_ram": GIB, "pp": 2}, "leave out --pp"),

@@ -35,4 +35,4 @@ def test_two_guests_make_one_server_and_roll_back_together(new_rig, tiny_file, t
         assert " ".join(output.split()).count("the one before serves again") >= 2
         for number, phrase in ((500, "at https"), (501, f"for {GUEST},")):
             status = rig.guest("systemctl status --full glm-server", number)
-            assert f'Status: "Serving the demo, a tiny model that recites {phrase}' in status
+            assert f'Status: "Serving the demo model {phrase}' in status

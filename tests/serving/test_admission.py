@@ -11,6 +11,8 @@ from glm_server.planning.sizes import GIB
 from glm_server.serving.address import Address
 from glm_server.serving.admission import Machine
 from glm_server.serving.launch import Launch
+from glm_server.serving.settings import Settings
+from glm_server.serving.start import Start
 from tests.support.servers import assert_refused, run_cli
 
 
@@ -50,6 +52,15 @@ def test_what_cannot_fit_is_refused_unless_forced(model, machine, status, phrase
         Machine(machine).admit(model, Workload(), force=False)
     assert refusal.value.exit_status == status
     assert not Machine(machine).admit(model, Workload(), force=True).fits
+
+
+@pytest.mark.parametrize(("size", "cause"), [("5120GiB", "give less"), ("1GiB", "--ram-cache")])
+def test_busy_cards_do_not_hide_a_wrong_size(hollow, monkeypatch, size, cause):
+    monkeypatch.setattr(Machine, "detect", lambda _: Machine(cards(4, free=1)))
+    with pytest.raises(Refusal) as refusal:
+        Start(str(hollow), (), Settings(ram_cache=size)).rehearse()
+    assert cause in f"{refusal.value.subject} {refusal.value.remedy}"
+    assert refusal.value.exit_status == 2
 
 
 def test_a_cpu_is_held_to_its_ram(hollow):

@@ -19,6 +19,7 @@ models = typer.Typer(help="List the downloaded models, or remove one.")
 
 @models.callback(invoke_without_command=True)
 def _default(context: typer.Context, as_json: options.AsJson = False) -> None:
+    context.default_map = {"list": {"as_json": as_json}}
     if context.invoked_subcommand is None:
         list_models(as_json)
 

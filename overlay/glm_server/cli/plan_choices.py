@@ -45,6 +45,6 @@ def lines_of(facts: dict[str, Any]) -> list[str]:
     rows = ("  ".join(map(str.rjust, row, widths)) for row in table)
     return [
         *rows,
-        "The last two are computed, for each token of one stream.",
+        "The last two columns are computed, for each token of one stream.",
         f"* {facts['reason']}",
     ]

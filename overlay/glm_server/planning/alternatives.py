@@ -50,7 +50,8 @@ def reason_for(plan: Plan) -> str:
         return f"No configuration holds {goal}, and this one comes closest."
     given = {"--tp": plan.asked.tp, "--pp": plan.asked.pp, "--cache-shards": plan.asked.shards}
     flags = " and ".join(flag for flag, value in given.items() if value)
-    reason = f"It is the widest split, with the fewest shards, that holds {goal}"
+    subject = "Of those that use the most cards, it" if plan.pp > 1 else "It"
+    reason = f"{subject} is the widest split, with the fewest shards, that holds {goal}"
     reason += f", within your {flags}." if flags else "."
     if plan.load.fp8_cache and not plan.asked.fp8_cache:
         reason += " The cache is in fp8, which is less exact, because none in bf16 holds them."

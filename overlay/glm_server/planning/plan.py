@@ -154,7 +154,8 @@ def _layouts(model: Model, cards: int, load: Workload) -> list[tuple[int, int]]:
         subject = f"--tp {load.tp or 1} --pp {load.pp or 1}"
         raise Refusal(subject, f"needs {asked} cards, of {cards}", "lower them, or leave them out")
     hosts, layouts = load.hosts, []
-    widths = [load.tp] if load.tp else [n for n in possible_splits(model) if n <= cards]
+    widest = cards // (load.pp or 1)
+    widths = [load.tp] if load.tp else [n for n in possible_splits(model) if n <= widest]
     if not (usable_widths := [tp for tp in widths if shard_counts(model, tp, load.shards)]):
         counts = ", ".join(map(str, shard_counts(model, widths[-1], None)))
         cause = f"must divide the cards that share a layer, and those are {widths[-1]}"

@@ -6,6 +6,7 @@ import json
 import shlex
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from glm_server.api.access import Access
 from glm_server.api.key_file import MAKE_ONE
 from glm_server.api.keys import KEY_VARIABLE, find_source
 from glm_server.api.tls import check_certificate
-from glm_server.base.errors import Refusal
+from glm_server.base.errors import PassingRefusal, Refusal
 from glm_server.base.status import say
 from glm_server.checkpoint.local import read_local, servable
 from glm_server.checkpoint.model import GgufModel, open_model
@@ -58,14 +59,20 @@ class Start:
 
     def admitted(self) -> Launch:
         plan = self._machine.admit(self._model, self._load, force=self._settings.force)
-        check_room(plan, self._tier_bytes)
-        return self._launch(plan)
+        return self._within_ram(plan)
+
+    def _within_ram(self, plan: Plan) -> Launch:
+        launch = self._launch(plan)
+        check_room(plan, self._tier_bytes if launch.tier_tokens else 0)
+        return launch
 
     def rehearse(self) -> None:
         """On idle cards, since a typo must be found while the old server still holds them."""
         plan, depth = self._machine.plan(self._model, self._load, only_free=False), RESOLVE
         if not (plan.fits or self._settings.force):
             return  # admission says why
+        with suppress(PassingRefusal):  # the old server holds RAM too
+            self._within_ram(plan)
         if isinstance(self._source, Remote):  # sglang reads a model, so the demo stands in
             depth = RESOLVE if isinstance(self._model, GgufModel) else ONLY_PARSE
             small = Workload(tp=min(plan.tp, 2), mtp=plan.load.mtp, on_cpu=plan.load.on_cpu)
@@ -100,7 +107,7 @@ class Start:
 
     def _supervise(self, launch: Launch, links: list[Link]) -> int:
         settings, command, name = self._settings, launch.command(), Path(self._model.files[0]).name
-        name = "the demo, a tiny model that recites" if self._is_demo else name
+        name = "the demo model" if self._is_demo else name
         split = f"{launch.plan.flags} --context {launch.context}"
         say(f"Starting {name} on {self._machine}: {split}")
         set_patched(True)

@@ -53,3 +53,9 @@
 - name: Look for the driver's packages
   ansible.builtin.include_tasks: packages.yml
   when: __glm_server_uses_gpus
+
+# At first glm_server_env replaced the defaults, so leaving this out turned InfiniBand on.
+- name: Warn that InfiniBand is off
+  ansible.builtin.debug:
+    msg: "WARNING: NCCL will not use InfiniBand. To allow it, add `NCCL_IB_DISABLE: null` to glm_server_env."
+  when: glm_server_cluster_interface != '' and glm_server_env != {} and 'NCCL_IB_DISABLE' not in glm_server_env

@@ -42,3 +42,4 @@
 - name: Say so
   ansible.builtin.debug:
     msg: The generation before serves again. The next run of site.yml returns to what the inventory and the checkout say.
+  when: not ansible_check_mode
