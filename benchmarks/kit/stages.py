@@ -102,7 +102,7 @@ def bench_model(settings: Settings, out: Path) -> bool:
     os.environ["LD_LIBRARY_PATH"] = f"{os.environ.get('LD_LIBRARY_PATH', _KIT)}:{libraries}"
     with tempfile.TemporaryDirectory() as programs:
         if settings.tp == 1:
-            shutil.unpack_archive(_KIT / "llama.cpp.tar.xz", programs, filter="data")
+            shutil.unpack_archive(_KIT / "llama.cpp.tar.xz", programs)
             settings = replace(settings, llama_cpp=Path(programs))
         return bool(run_benchmark(replace(settings, out=out)).results)
 
