@@ -99,6 +99,8 @@ def test_every_kernel_fits_its_card(python, arch):
     for report in reports:
         assert report["shared_bytes"] <= ARCHITECTURES[arch].shared_bytes, report
         assert report["spill_bytes"] == 0, report
+        if report["name"].startswith("sparse"):  # a compiler is free to move its look-ups
+            assert report["early_loads"] == 0, report
         matmuls = (
             "dense",
             "experts",

@@ -74,9 +74,9 @@ def sparse_attention_kernel(
     odd_total = total
     for first in range(start, end, KEYS):
         key = first + tl.arange(0, KEYS)
-        row, present = _rows(cache, cache_stride, slots, key[None, :, None], stand_in, end)
+        row, present = _rows(cache, cache_stride, slots, key[None, :, None], stand_in, TOPK)
         # Loaded as [quarter, columns, keys], Triton stages the tile once for both of its uses.
-        latent, _ = _rows(cache, cache_stride, slots, key[None, None, :], stand_in, end)
+        latent, _ = _rows(cache, cache_stride, slots, key[None, None, :], stand_in, TOPK)
         scores = tl.full([4, KEYS, SOME_HEADS], 0, tl.float32)
         if fp8:  # two bytes at a time, since shared memory transposes only 16-bit values
             both = tl.load(latent.to(tl.pointer_type(tl.int16)) + (quarter * 64 + column))
@@ -137,12 +137,11 @@ def _rows(
     slots: tl.tensor,
     key: tl.tensor,
     stand_in: tl.tensor,
-    end: tl.tensor,
+    TOPK: tl.constexpr,
 ) -> tl.tuple:
-    # A compiler may move a look-up anywhere. This one needs `end`, so it follows `await_inputs`.
-    slot = look_up(slots, tl.minimum(key, end - 1), 1).to(tl.int32, bitcast=True)
+    slot = look_up(slots, tl.minimum(key, TOPK - 1), 1).to(tl.int32, bitcast=True)
     rows = cache + tl.where(slot >= 0, slot, stand_in).to(tl.int64) * cache_stride
-    return rows, (slot >= 0) & (key < end)
+    return rows, (slot >= 0) & (key < TOPK)
 
 
 @inline

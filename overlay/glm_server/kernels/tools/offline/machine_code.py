@@ -14,7 +14,7 @@ from glm_server.kernels.tools.offline.compiler import Variant
 
 _INSTRUCTION = re.compile(r"^\s+/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\d\s+)?([A-Z][^;]*);", re.MULTILINE)
 _TENSOR_CORE = re.compile(r"[HIQ]G?MMA")
-_WIDE_LOAD = re.compile(r"LDG(STS)?\S*\.128")
+_LOAD, _WIDE_LOAD = re.compile("LDG"), re.compile(r"LDG(STS)?\S*\.128")
 _WEIGHTS_PER_THREAD_AND_MMA = 8
 
 
@@ -27,13 +27,14 @@ class KernelReport:
     tensor_core_ops: int
     wide_loads: int  # of 128 bits, from global memory
     instructions_per_weight: float | None  # in a matmul's main loop
+    early_loads: int  # before it waits for the launch that precedes it
 
 
 def report(variant: Variant) -> KernelReport:
     compiled = variant.compile()
     listing = disassemble(compiled)
     usage = dict(re.findall(r"\b(REG|STACK):(\d+)", listing))
-    code = _INSTRUCTION.findall(listing)
+    code = [text.strip() for text in _INSTRUCTION.findall(listing)]
     tokens = variant.tile_tokens
     return KernelReport(
         name=variant.name,
@@ -43,6 +44,7 @@ def report(variant: Variant) -> KernelReport:
         tensor_core_ops=_count(_TENSOR_CORE, code),
         wide_loads=_count(_WIDE_LOAD, code),
         instructions_per_weight=_per_weight(main_loop(listing), tokens) if tokens else None,
+        early_loads=_count(_LOAD, code[: code.index("ACQBULK")]) if "ACQBULK" in code else 0,
     )
 
 
