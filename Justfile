@@ -60,8 +60,12 @@ test: setup
     {{ in_parallel }} --ignore tests/kernels
 
 # Run the slow tests: installs, deliberate faults, a browser, Prometheus, SM120 kernel builds
-test-slow: setup
+test-slow: _slow-kernels _slow-others
+
+_slow-kernels: setup
     {{ in_parallel }} -m slow tests/kernels
+
+_slow-others: setup
     {{ in_parallel }} -m slow --ignore tests/kernels
 
 # Build every kernel for SM90 and SM86 too, and check that each fits those cards
