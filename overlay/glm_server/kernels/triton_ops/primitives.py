@@ -4,6 +4,7 @@ The interpreter refuses inline assembly, and gets bf16 arithmetic and fp8 casts 
 A "pair" is a uint32 that holds two 16-bit floats, the first in its low half.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import triton
@@ -13,6 +14,12 @@ from glm_server.planning.geometry import FP8_MAX, FP8_MIN_PEAK
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 _FP8_MAX, _FP8_MIN_PEAK = tl.constexpr(FP8_MAX), tl.constexpr(FP8_MIN_PEAK)
+
+if INTERPRETED:
+    from triton.runtime.interpreter import interpreter_builder
+
+    # It would test each integer operation for overflow, and then drop the answer.
+    interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
 
 
 def inline(function: Any) -> Any:

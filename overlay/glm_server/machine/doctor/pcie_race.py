@@ -59,16 +59,17 @@ def _microseconds(add: Sum, tokens: int, device: torch.device) -> float:
         sums[:] = map(add, values)
 
     run, seconds = _replayable(add_all, device), []
+    # Sums stay below 256, so bf16 holds them exactly in any order.
+    cycle = (torch.arange(values.numel() + _ROUNDS, device=device) % 7).to(values.dtype)
     for round_ in range(_ROUNDS):
-        # Sums stay below 256, so bf16 holds them exactly in any order.
-        pattern = (torch.arange(values.numel(), device=device).view_as(values) + round_) % 7
+        pattern = cycle[round_ : round_ + values.numel()].view_as(values)
         values.copy_(pattern * (rank + 1))
         distributed.barrier()
         start = time.perf_counter()
         run()
         sums[-1][0, 0].item()  # waits for the GPU
         seconds.append(time.perf_counter() - start)
-        if not torch.equal(torch.stack(sums).long(), pattern * (ranks * (ranks + 1) // 2)):
+        if not torch.equal(torch.stack(sums), pattern * (ranks * (ranks + 1) // 2)):
             raise RuntimeError(f"rank {rank} received a wrong sum for {tokens} tokens")
     return min(seconds) / _CALLS * 1e6
 
