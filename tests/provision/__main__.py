@@ -1,6 +1,6 @@
 """Runs the lane, as root: python -m tests.provision [PYTEST ARGUMENTS]
 
-A playbook's run keeps one core busy at most, so the whole lane runs as two halves side by side.
+A playbook's run keeps one core busy at most, so the whole lane runs as three parts side by side.
 With arguments, it is one run of pytest.
 """
 
@@ -11,16 +11,15 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tests.provision import images
+from tests.provision import bytecode, images
 
 _HERE = Path(__file__).parent
-_PYTEST = ("unshare", "--net", sys.executable, "-m", "pytest", "-m", "provision")
-_FIRST_HALF = _HERE / "test_proxmox.py", _HERE / "test_lxc.py"
-_NEEDS_NO_IMAGE = _HERE / "test_two_hosts.py"
+_PYTEST = ("unshare", "--net", "--mount", sys.executable, "-m", "pytest", "-m", "provision")
+_LONGEST = _HERE / "test_proxmox.py", _HERE / "test_metal.py"
 
 
-def _passes(*arguments: object) -> bool:
-    """Prints the report in one piece, so that the halves' do not mix."""
+def _passes(arguments: list[object]) -> bool:
+    """Prints the report in one piece, so that the parts' do not mix."""
     done = subprocess.run(
         [*_PYTEST, *map(str, arguments)], stdout=subprocess.PIPE, stderr=subprocess.STDOUT
     )
@@ -30,17 +29,16 @@ def _passes(*arguments: object) -> bool:
 
 def main(arguments: list[str]) -> int:
     images.require_tools()
+    images.prepare()
+    bytecode.lend_to(images.ROOT)
     if arguments:
-        images.prepare()
         return subprocess.run([*_PYTEST, "-o", f"testpaths={_HERE}", *arguments]).returncode
-    with ThreadPoolExecutor(1) as other_half:
-        runs = [other_half.submit(_passes, _NEEDS_NO_IMAGE)]
-        images.prepare()
-        ignored = (f"--ignore={path}" for path in (*_FIRST_HALF, _NEEDS_NO_IMAGE))
-        runs.append(other_half.submit(_passes, _HERE, *ignored))
-        results = [_passes(*_FIRST_HALF), *(run.result() for run in runs)]
-    print("The provision lane", "passed." if all(results) else "FAILED; see the reports above.")
-    return 0 if all(results) else 1
+    the_rest = [_HERE, *(f"--ignore={path}" for path in _LONGEST)]
+    parts = [*([path] for path in _LONGEST), the_rest]
+    with ThreadPoolExecutor(len(parts)) as pool:
+        passed = all(list(pool.map(_passes, parts)))
+    print("The provision lane", "passed." if passed else "FAILED; see the reports above.")
+    return 0 if passed else 1
 
 
 if __name__ == "__main__":

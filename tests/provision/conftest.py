@@ -31,7 +31,10 @@ def new_rig(tmp_path_factory):
         run("ip", *command.split())
     folder = tmp_path_factory.mktemp("repositories")
     build_repositories(folder, REPOSITORIES)
-    tarball = guest_tarball(tmp_path_factory.mktemp("image"))
+    # Hosts and guests are mostly small files, which a disk is slow to make and to delete.
+    disks = tmp_path_factory.mktemp("disks")
+    run("mount", "-t", "tmpfs", "-o", "size=100G", "disks", disks)  # preflight wants 20 GiB free
+    tarball = guest_tarball(disks)
     server = ThreadingHTTPServer((HOST, 8000), functools.partial(_Files, directory=folder))
     threading.Thread(target=server.serve_forever, daemon=True).start()
     common = {
@@ -45,6 +48,7 @@ def new_rig(tmp_path_factory):
         "glm_server_guest_address": f"{GUEST}/24",
     }
     yield lambda **variables: Rig(
-        tmp_path_factory.mktemp("rig"), tarball, common | variables
+        tmp_path_factory.mktemp("rig"), disks, tarball, common | variables
     ).powered()
     server.shutdown()
+    run("umount", disks)

@@ -1,4 +1,4 @@
-"""Builds what the rig needs from the network, once: python -m tests.provision.images"""
+"""What the rig needs from the network. For the images alone: python3 -m tests.provision.images"""
 
 import os
 import re
@@ -11,8 +11,6 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 IMAGES = ROOT / ".tools/rig-2"
-# Python's bytecode, which all guests share. uv compiles none for the rig's symlinked packages.
-BYTECODE = IMAGES / "bytecode"
 _BOOTS = "systemd,systemd-sysv,dbus,iproute2,ca-certificates"
 _HOST = f"{_BOOTS},python3,python3-apt,openssh-server,sudo,lxc,uidmap,zstd,mount,libpam-systemd"
 _HOST += ",python3-venv,build-essential"  # for bare metal
@@ -54,9 +52,10 @@ def _warm_caches():
     """The guest installs offline, from this machine's uv cache and a folder that holds uv."""
     (uv,) = re.findall(r"uv==[\d.]+", (ROOT / "bootstrap").read_text())
     _run("uv", "tool", "run", "-q", "pip", "download", "-q", "--dest", IMAGES / "wheels", uv)
-    with tempfile.TemporaryDirectory(dir=IMAGES) as folder:
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
         install = ["uv", "pip", "install", "-q", "--python-version=3.11", "--link-mode=symlink"]
-        _run(*install, "--target", folder, "--require-hashes", "-r", ROOT / "requirements.lock")
+        locked = "--no-deps", "--require-hashes", "-r", ROOT / "requirements.lock"
+        _run(*install, "--target", folder, *locked)
         _run(*install, "--target", f"{folder}/build", "hatchling>=1.27,<2")
 
 
@@ -70,11 +69,8 @@ def require_tools() -> None:
 def prepare() -> None:
     _build()
     _warm_caches()
-    BYTECODE.mkdir(exist_ok=True)
-    # Root and the service's user, on hosts and in guests, all write here, whatever their umask.
-    _run("setfacl", "--recursive", "--modify", "o::rwx,d:o::rwx,d:g::rwx", BYTECODE)
 
 
 if __name__ == "__main__":
     require_tools()
-    prepare()
+    _build()

@@ -13,7 +13,8 @@ import subprocess
 import threading
 from pathlib import Path
 
-from tests.provision.images import BYTECODE, IMAGES
+from tests.provision.bytecode import BYTECODE
+from tests.provision.images import IMAGES
 from tests.provision.packages import NEXT_KERNEL
 from tests.support.servers import ROOT, wait_until
 
@@ -93,10 +94,10 @@ def guest_tarball(folder):
 
 
 class Rig:
-    def __init__(self, folder, tarball, variables):
+    def __init__(self, folder, disks, tarball, variables):
         self.folder, self.variables = folder, variables
         self.names = {"rig": {}}  # in the inventory, each with variables of its own
-        self.root = root = _copy_image("host", folder / "host")
+        self.root = root = _copy_image("host", disks / folder.name)
         run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / "key")
         _write(
             root,

@@ -11,6 +11,7 @@ import pytest
 
 from glm_server.demo.lines import DEMO_MODEL, PRODUCT
 from glm_server.serving.client import Client
+from tests.provision import bytecode
 from tests.provision.rig import HOST, OFFLINE
 from tests.support.hub import REPO, running_hub
 from tests.support.servers import ROOT, wait_until
@@ -63,6 +64,7 @@ def test_an_upgrade_keeps_the_key_and_the_models(rig, tmp_path):
         ["git", "archive", RELEASED], cwd=ROOT, capture_output=True, check=True
     )
     subprocess.run(["tar", "-xC", tmp_path], input=archive.stdout, check=True)
+    bytecode.lend_to(tmp_path)
     newer = {name: rig.variables.pop(name) for name in list(rig.variables) if "proxmox" in name}
     with running_hub(HOST) as hub:
         hub.publish({"GLM-Q8_0.gguf": DEMO_MODEL})
