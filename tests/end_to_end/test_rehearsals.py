@@ -10,7 +10,7 @@ import torch
 from synthetic.tiny import prompt
 from tests.support.agreement import decode_errors, is_exact, prefill_errors
 from tests.support.rehearsal import Graph
-from tests.support.servers import run_cli, serving, wait_until
+from tests.support.servers import SPARE_RAM, run_cli, serving, wait_until
 
 
 def test_replayed_graphs(tiny, tiny_file, tmp_path):
@@ -72,6 +72,7 @@ def test_selftest_passes_and_writes_its_report(tmp_path):
         "--report",
         tmp_path / "report",
         timeout=900,
+        PYTHONPATH=SPARE_RAM,
     )
     assert result.returncode == 0, result.stdout
     report = (tmp_path / "report").read_text()

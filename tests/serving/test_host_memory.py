@@ -38,6 +38,12 @@ def test_what_is_pinned_must_have_room(plan, monkeypatch, ram, tier, memlock, st
     assert refusal.value.exit_status == status
 
 
+def test_we_keep_free_what_sglang_does(sglang_plugin):
+    from sglang.srt.mem_cache.pool_host.base import HICACHE_HOST_MEMORY_RESERVE_BYTES
+
+    assert host_memory._KEPT_FREE == HICACHE_HOST_MEMORY_RESERVE_BYTES
+
+
 def test_a_limit_above_this_cgroup_counts_and_the_page_cache_does_not(tmp_path):
     files = {
         "proc/self/cgroup": "0::/a/b\n",

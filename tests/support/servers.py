@@ -16,6 +16,7 @@ from glm_server.serving.client import Client
 ROOT = Path(__file__).parents[2]
 GLM_SERVER = Path(sys.executable).with_name("glm-server")
 START_SECONDS = 420
+SPARE_RAM = str(Path(__file__).with_name("spare_ram"))
 
 
 def run_cli(*arguments, timeout=120, **environment):
@@ -75,7 +76,7 @@ def probe_environment(folder, probes):
         "[sglang.srt.plugins]\ntest_probes = tests.support.probes:install\n"
     )
     return {
-        "PYTHONPATH": f"{folder}:{ROOT}",
+        "PYTHONPATH": f"{folder}:{ROOT}:{SPARE_RAM}",
         "PROBES": " ".join(probes),
         "PROBE_FOLDER": str(folder),
     }
