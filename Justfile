@@ -68,6 +68,11 @@ _slow-kernels: setup
 _slow-others: setup
     {{ in_parallel }} -m slow --ignore tests/kernels
 
+# Run a command on simulated cards; SIMCARD_COUNT says how many
+[no-cd]
+simulate *command: setup
+    @PYTHONPATH={{ quote(justfile_directory()) }}${PYTHONPATH:+:$PYTHONPATH} exec python -P -m tests.simulator "$@"
+
 # Build every kernel for SM90 and SM86 too, and check that each fits those cards
 test-cards: setup
     pytest -q -m cards tests/kernels

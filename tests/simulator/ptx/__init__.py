@@ -1,0 +1,1 @@
+"""Executes the PTX that Triton compiles for SM120, and checks every access."""
