@@ -11,10 +11,12 @@ import typer
 from glm_server.cli import options
 from glm_server.machine.doctor.examination import examine
 from glm_server.machine.doctor.finding import Finding
+from glm_server.machine.service import adopt_gpu_variables
 
 
 def doctor(as_json: options.AsJson = False) -> None:
     """Check this host. Each failure names its remedy, and makes the exit status 1."""
+    adopt_gpu_variables()
     raise typer.Exit(report(examine(), as_json))
 
 

@@ -21,7 +21,7 @@ from glm_server.cli.models import models
 from glm_server.cli.patch import patch
 from glm_server.cli.plan import plan
 from glm_server.cli.pull import pull
-from glm_server.cli.selftest import selftest
+from glm_server.cli.selftest import SelftestCommand, selftest
 from glm_server.cli.serve import serve
 
 app = typer.Typer(
@@ -32,7 +32,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 app.command(context_settings={"ignore_unknown_options": True})(serve)
-for command in (inspect, plan, pull, doctor, selftest, check, connect, kernels):
+app.command(cls=SelftestCommand, context_settings={"ignore_unknown_options": True})(selftest)
+for command in (inspect, plan, pull, doctor, check, connect, kernels):
     app.command()(command)
 app.add_typer(keys, name="keys")
 app.add_typer(models, name="models")

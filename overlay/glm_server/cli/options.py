@@ -9,6 +9,9 @@ from typing import Annotated, Any, get_type_hints
 
 from typer import Argument, Option
 
+from glm_server.api.keys import KEY_VARIABLE
+from glm_server.base.errors import Refusal
+from glm_server.hub.names import hub_name
 from glm_server.planning.geometry import PAGE
 from glm_server.serving.settings import Settings
 
@@ -16,6 +19,7 @@ MODEL_HELP = (
     "A GGUF file, any of its shards, a folder, or on Hugging Face a link or owner/repo:QUANT."
 )
 Model = Annotated[str, Argument(metavar="MODEL", help=MODEL_HELP, show_default=False)]
+Words = Annotated[list[str] | None, Argument(metavar="[MODEL] [SGLANG FLAGS]", help=MODEL_HELP)]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 _KEY_FILE = Option(readable=False, help="A file of API keys. Default: $GLM_SERVER_API_KEY.")
 CaFile = Annotated[
@@ -80,6 +84,23 @@ _OPTIONS = {
 }
 IndexSharing = Annotated[str, _OPTIONS["index_sharing"]]
 Command = Callable[..., None]
+
+
+def model_and_flags(words: list[str] | None) -> tuple[str | None, tuple[str, ...]]:
+    if words and not words[0].startswith("-"):
+        model, *flags = words
+        if not model.strip():
+            raise Refusal("MODEL", "is empty", "name a model, or leave it out for the demo")
+    else:
+        model, flags = None, words or []
+    for word in flags:
+        if (flag := word.partition("=")[0]) in ("--api-key", "--admin-api-key"):
+            remedy = f"use --api-key-file or --admin-key-file, or set {KEY_VARIABLE}"
+            raise Refusal(flag, "would show the key to every user of this machine", remedy)
+        looks_like_model = word.endswith(".gguf") or (":" in word and hub_name(word))
+        if flag in ("--model", "--model-path") or (looks_like_model and not model):
+            raise Refusal(word, "stands among sglang's flags", "give MODEL first, with no flag")
+    return model, tuple(flags)
 
 
 def with_settings(*names: str) -> Callable[[Command], Command]:

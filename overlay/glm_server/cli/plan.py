@@ -14,6 +14,7 @@ from glm_server.checkpoint.metadata import Metadata
 from glm_server.checkpoint.shards import GgufSet
 from glm_server.cli import options, plan_choices, plan_report
 from glm_server.hub.source import Remote, locate
+from glm_server.machine.gpus import usable_bytes_of
 from glm_server.planning.foreign_cache import foreign_cache
 from glm_server.planning.plan import Plan, make_plan
 from glm_server.planning.sizes import parse_cards
@@ -41,7 +42,7 @@ def plan(
 
     With owner/repo alone, it plans each quant of that repository.
     """
-    cards = None if gpus is None else parse_cards(gpus)
+    cards = None if gpus is None else list(map(usable_bytes_of, parse_cards(gpus)))
     machine = Machine(()) if cards else Machine.detect(settings.device)
     load = settings.workload(on_cpu=not (cards or machine.gpus))
 

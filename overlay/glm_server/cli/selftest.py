@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import re
+import shlex
 import sys
-from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from glm_server.base.environment import cache_folder
 from glm_server.base.errors import Refusal
@@ -17,39 +19,52 @@ from glm_server.cli import options
 from glm_server.cli.doctor import report
 from glm_server.demo.lines import DEMO_MODEL
 from glm_server.hub.source import locate
+from glm_server.machine.service import adopt_gpu_variables
 from glm_server.serving.admission import Machine
+from glm_server.serving.checks.miniature import Miniature
 from glm_server.serving.checks.selftest import check_demo, check_kernels, describe
 from glm_server.serving.settings import Settings
 
+_NUMBER_AND_UNIT = re.compile(r"\s*[\d.,]+\s*[a-zA-Z]{0,3}\s*")
 
-@options.with_settings(
-    "tp", "device", "kv_cache_dtype", "mtp", "cache_shards", "expert_ram", "expert_slots"
-)
+
+class SelftestCommand(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Here --ram-cache needs no size, since the demo gets its own."""
+        sized = [
+            "--ram-cache=1GiB"
+            if it == "--ram-cache" and not _NUMBER_AND_UNIT.fullmatch(after)
+            else it
+            for it, after in itertools.pairwise([*args, ""])
+        ]
+        return super().parse_args(ctx, sized)
+
+
+@options.with_settings()
 def selftest(
-    model: Annotated[
-        str | None,
-        typer.Argument(metavar="[MODEL]", help="Its plan sets the split; it is not downloaded."),
-    ] = None,
+    words: options.Words = None,
     *,
     settings: Settings,
-    ram_cache: Annotated[
-        bool, typer.Option("--ram-cache", help="Test the second cache tier too.")
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only print the arguments that the demo would get.")
     ] = False,
     report_file: Annotated[
         Path | None, typer.Option("--report", help="Where to write the report.")
     ] = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Test each kernel and its graph replay, then serve the demo. Exits with 1 on a failure."""
+    """Test each kernel, then serve the demo as `serve` would serve MODEL with these arguments.
+
+    MODEL is not downloaded. Exits with 1 on a failure.
+    """
+    adopt_gpu_variables()
+    name, sglang_flags = options.model_and_flags(words)
     machine = Machine.detect(settings.device)
-    checked = servable(locate(model or str(DEMO_MODEL)).read_headers())
-    planned = machine.plan(checked, settings.workload(on_cpu=not machine.gpus), only_free=False)
-    settings = replace(settings, cache_shards=planned.shards if planned.shards > 1 else None)
-    if settings.expert_ram:  # too few for the demo, so that it evicts and spills
-        settings = replace(settings, expert_slots=min(settings.expert_slots or 2, 4))
-    small = replace(
-        settings, tp=planned.tp, pp=min(planned.pp, 2), context="8k", max_running_requests=8
-    )
+    model = servable(locate(name or str(DEMO_MODEL)).read_headers(), settings.index_sharing)
+    miniature = Miniature.of(model, sglang_flags, settings, machine)
+    if dry_run:
+        print(shlex.join(miniature.arguments))
+        return
     path = report_file or cache_folder() / "selftest.txt"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -57,7 +72,7 @@ def selftest(
     except OSError as error:
         raise Refusal(path, f"cannot be written: {error.strerror}", "give --report") from None
 
-    findings = itertools.chain(check_kernels(machine), check_demo(small, second_tier=ram_cache))
+    findings = itertools.chain(check_kernels(machine), check_demo(miniature))
     shown, kept = itertools.tee(findings)
     status = report(shown, as_json)
     path.write_text("\n".join([*describe(machine), "", *map(str, kept), ""]))

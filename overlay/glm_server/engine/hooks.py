@@ -13,7 +13,7 @@ from typing import Any
 
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-from glm_server.engine import gguf_files, loader, scheduler, sharded_pool, speculation
+from glm_server.engine import gguf_files, loader, machine, scheduler, sharded_pool, speculation
 from glm_server.engine.cpu import speculation as cpu_speculation
 from glm_server.engine.cpu import transfers, workers
 from glm_server.engine.http import call_or_answer, chat, checks, parsers, setup, tokenizing
@@ -71,6 +71,7 @@ _TIER = "sglang.srt.mem_cache.pool_host"
 _HOST_POOL = f"{_TIER}.mla.MLATokenToKVPoolHost"
 _POOL = "sglang.srt.mem_cache.memory_pool.MLATokenToKVPool"
 _SIZER = "sglang.srt.model_executor.pool_configurator.DefaultPoolConfigurator"
+_GATHERER = "sglang.srt.distributed.device_communicators.triton_symm_mem_ag.MultimemAllGatherer"
 _ENTRY = "sglang.srt.entrypoints"
 _CHAT = f"{_ENTRY}.openai.serving_chat.OpenAIServingChat"
 _RESPONSES = f"{_ENTRY}.openai.serving_responses.OpenAIServingResponses"
@@ -103,6 +104,10 @@ HOOKS: dict[Where, Iterable[Around | Instead]] = {
         Instead(
             f"{_EAGLE}.sampling_softmax", speculation.survive_dead_ends, is_given_original=True
         ),
+        Around("sglang.srt.utils.common.get_nvgpu_memory_capacity", machine.card_mebibytes),
+        Around(f"{_TIER}.base.host_memory_budget_bytes", machine.ram_for_a_cache),
+        Around(f"{_TIER}.common._cuda_host_register", machine.pin_ram_cache),
+        Around(f"{_GATHERER}._build", machine.gather_with_nccl),
         Around(f"{_SIZER}._compute_cell_size", sharded_pool.bytes_per_token),
         Around(f"{_POOL}._create_buffers", sharded_pool.create_buffers),
         Around(f"{_HOST_POOL}.get_size_per_token", sharded_pool.host_bytes_per_token),

@@ -13,6 +13,7 @@ import torch
 from sglang.srt.distributed.utils import get_pp_indices
 from sglang.srt.runtime_context import get_parallel
 
+from glm_server.base.errors import exit_on_refusal
 from glm_server.base.status import report_notice, report_progress
 from glm_server.engine.adapter import ServedDecoder, ServedDraft
 from glm_server.engine.device_ops import kernels_kind, ops
@@ -27,6 +28,7 @@ from glm_server.serving.settings import handed_over
 _log = logging.getLogger(__name__)
 
 
+@exit_on_refusal()
 def load_model(
     stock: Callable[..., Any], loader: Any, *, model_config: Any, device_config: Any
 ) -> Any:

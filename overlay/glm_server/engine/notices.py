@@ -18,6 +18,7 @@ _BESIDE_THE_POINT = re.compile(
     "|FlashInfer allreduce fusion is forcibly disabled"
     "|Fail to set RLIMIT_NOFILE"
     "|Using fallback token IDs"
+    "|DSA with TP mode is active"
 )
 _UNWANTED = re.compile("the budget is not enforced|emitted invalid JSON arguments")
 _LONGEST = 500

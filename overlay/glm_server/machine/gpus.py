@@ -13,6 +13,7 @@ import pynvml
 from glm_server.base.errors import Refusal
 
 OLDEST_CAPABILITY = (8, 0)
+_IDLE_BYTES = 64 << 20  # an allowance: even with no process, a few MiB are in use
 _NO_DRIVER = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
 
 
@@ -22,8 +23,13 @@ class Gpu:
     uuid: str
     name: str
     capability: tuple[int, int]
-    total_bytes: int
+    usable_bytes: int  # when it is idle
     free_bytes: int
+
+
+def usable_bytes_of(nominal: int) -> int:
+    """Of a card that is not here. One of "96 GB" has 97,887 MiB, and its driver keeps 638."""
+    return max(nominal - nominal // 220 - (640 << 20) - _IDLE_BYTES, 1)
 
 
 def visible_gpus() -> list[Gpu]:
@@ -67,7 +73,8 @@ def _permitted_handles() -> Iterator[object]:
 
 
 def _describe(index: int, handle: object) -> Gpu:
-    memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+    memory = pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2)
     major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
     uuid, name = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
-    return Gpu(index, uuid, name, (major, minor), memory.total, memory.free)
+    usable = memory.total - memory.reserved - _IDLE_BYTES
+    return Gpu(index, uuid, name, (major, minor), usable, min(memory.free, usable))

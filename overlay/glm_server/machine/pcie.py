@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
@@ -10,9 +11,17 @@ from pathlib import Path
 from glm_server.base.environment import cache_folder
 from glm_server.machine.doctor.driver import kernel_version
 from glm_server.machine.gpus import Gpu
+from glm_server.machine.interconnect import allows_peer_traffic
 
 VARIABLE = "SGLANG_ENABLE_PCIE_IPC_ALLREDUCE"
 RANKS = (8, 4, 2)  # that its kernels exist for
+
+
+def environment(gpus: Sequence[Gpu]) -> dict[str, str]:
+    """For a server whose one tensor-parallel group is on `gpus`; else give none."""
+    if not allows_peer_traffic():
+        return {VARIABLE: "0"}
+    return {VARIABLE: "1"} if VARIABLE not in os.environ and is_proven(gpus) else {}
 
 
 def is_proven(gpus: Sequence[Gpu]) -> bool:

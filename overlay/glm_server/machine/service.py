@@ -3,13 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import os
+import shlex
 import subprocess
 from pathlib import Path
 
 import psutil
 
+from glm_server.base import environment
+from glm_server.base.errors import Refusal
+
 _UNIT = "glm-server.service"
 _ROOT = Path("/opt/glm-server")
+# The installed `glm-server` command sets this to the script that the service runs.
+SCRIPT_VARIABLE = "GLM_SERVER_SERVICE_SCRIPT"
+_GPU_VARIABLES = (
+    *("NCCL_", "CUDA_", "SGLANG_", environment.LAUNCH_OVERLAP_VARIABLE),
+    *(environment.PREFETCH_VARIABLE, environment.PREFILL_OVERLAP_VARIABLE),
+)
 STOP_THE_SERVICE = f"{_UNIT} is running: use it, or run `systemctl stop glm-server` first"
 
 
@@ -21,6 +33,20 @@ def service_is_running_elsewhere() -> bool:
     except (OSError, subprocess.TimeoutExpired):
         return False
     return state.stdout.strip() in (b"active", b"activating", b"deactivating")
+
+
+def adopt_gpu_variables() -> None:
+    """So that a check by hand tests what the service does. A variable that is set stays."""
+    if not (script := os.environ.get(SCRIPT_VARIABLE)):
+        return
+    try:
+        words = shlex.split(Path(script).read_text(), comments=True)
+    except OSError as error:
+        cause = f"holds the service's settings, and cannot be read: {error.strerror}"
+        raise Refusal(script, cause, "run this as root, or as the user glm-server") from None
+    for word, assignment in itertools.pairwise(itertools.takewhile("exec".__ne__, words)):
+        if word == "export" and assignment.startswith(_GPU_VARIABLES):
+            os.environ.setdefault(*assignment.split("=", 1))
 
 
 def serving_commands() -> str:

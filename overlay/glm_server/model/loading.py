@@ -106,14 +106,12 @@ class Loader:
         advance = self.progress(sum(part.file_bytes for each in placements for part in each.slices))
         backed = set(map(_experts_of, self.backed_layers))
         weights: dict[str, Any] = {}
-        # Those bound for RAM pass through the card first, or their holes would stay among the rest.
-        for is_backed in True, False:
-            some = [each for each in placements if (each.target in backed) == is_backed]
+        # Load offloaded experts first, so that freeing them does not fragment GPU memory.
+        offloaded = [[each] for each in placements if each.target in backed]
+        for some in *offloaded, [each for each in placements if each.target not in backed]:
             weights |= {
                 placement.target: self._stored(placement, matrices)
-                for placement, matrices in (
-                    self.read(some, self.ops, self.device, advance) if some else ()
-                )
+                for placement, matrices in self.read(some, self.ops, self.device, advance)
             }
             torch.cuda.empty_cache()
         return weights

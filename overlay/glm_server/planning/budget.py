@@ -16,7 +16,7 @@ from glm_server.planning.weights import Weights, weights_of
 DRAFT_TOKENS = 4  # verified in one step: the last accepted, and three drafts
 EXCHANGED_TOKENS = 512  # whose queries the shards of a cache send each other at once
 SCORED_TOKENS = 256  # prompt tokens whose logits are held at once
-# For the driver, the CUDA context, NCCL and CUDA graphs; on a CPU, for a rank's process.
+# For the CUDA context, NCCL, cuBLAS and CUDA graphs; on a CPU, for a rank's process.
 GPU_RESERVE, CPU_RESERVE = 3 * GIB, GIB
 
 

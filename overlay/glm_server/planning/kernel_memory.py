@@ -12,6 +12,11 @@ INDEXER_SCRATCH_BYTES = 512 << 20
 MATMUL_SCRATCH_BYTES = 1 << 30
 
 
+def top_k_segment(topk: int) -> int:
+    """The scores that one program of top-k holds. A longer context takes other kernels."""
+    return max(512, 8 << (topk - 1).bit_length())
+
+
 def packed_size(quant: QuantType, stack: int, rows: int, columns: int) -> int:
     """The bytes of a stack of matrices in the kernels' layout."""
     blocks = round_up(columns, PACKED_COLUMNS) // PACKED_COLUMNS

@@ -16,7 +16,7 @@ from glm_server.planning.plan import Plan, make_plan
 from glm_server.planning.remedies import remedies_for, shortfall_of
 from glm_server.planning.sizes import format_bytes
 
-Memory = Sequence[Sequence[int]]  # the total and free bytes of each card, or of the RAM
+Memory = Sequence[Sequence[int]]  # the usable and free bytes of each card, or of the RAM
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Machine:
 
     def memory(self) -> Memory:
         ram = psutil.virtual_memory()
-        cards = [(gpu.total_bytes, gpu.free_bytes) for gpu in self.gpus]
+        cards = [(gpu.usable_bytes, gpu.free_bytes) for gpu in self.gpus]
         return cards or [(ram.total, ram.available)]
 
     def plan(self, model: Model, load: Workload, *, only_free: bool) -> Plan:

@@ -10,7 +10,6 @@ from glm_server.planning.budget import CPU_RESERVE
 from glm_server.planning.plan import Plan
 from glm_server.planning.sizes import GIB, format_bytes
 
-_KEPT_FREE = 10 * GIB  # by sglang, beside a second cache tier
 _PER_PROCESS = 3 * GIB  # an allowance, for each rank and for the HTTP server
 
 
@@ -21,7 +20,6 @@ def check_room(plan: Plan, tier_bytes: int) -> None:
         return
     ranks, ram = plan.tp * plan.pp // plan.load.hosts, usable_ram()
     beside = (ranks + 1) * (CPU_RESERVE if plan.load.on_cpu else _PER_PROCESS)
-    beside += _KEPT_FREE if tier_bytes else 0
     state = (
         f"{format_bytes(ram.available)} are free, and the server needs {format_bytes(beside)} more"
     )
@@ -30,22 +28,11 @@ def check_room(plan: Plan, tier_bytes: int) -> None:
             cause = f"this cgroup is limited to {format_bytes(ram.total)}; {state}"
             raise Refusal(subject, cause, "give less, or raise glm_server_guest_memory_gib")
         raise Refusal(subject, f"the host has {format_bytes(ram.total)}; {state}", "give less")
-    if plan.expert_ram_bytes and not plan.load.on_cpu:
-        _check_memlock(subject, sum(sizes.values()) // ranks)
     if sum(sizes.values()) + beside > ram.available:
         raise PassingRefusal(subject, f"would fit, but only {state}", "give less, or free some RAM")
 
 
-def _check_memlock(subject: str, each_rank: int) -> None:
-    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
-    if limit != resource.RLIM_INFINITY and limit < each_rank:
-        cause = (
-            f"each rank pins {format_bytes(each_rank)}, and memlock allows {format_bytes(limit)}"
-        )
-        remedy = "run `ulimit -l unlimited` as root; for a guest, set glm_server_guest_memlock"
-        raise Refusal(subject, cause, remedy)
-
-
 def raise_memlock_limit() -> None:
+    """For InfiniBand. CUDA pins memory without regard to this limit."""
     most = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
     resource.setrlimit(resource.RLIMIT_MEMLOCK, (most, most))

@@ -8,9 +8,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from glm_server.checkpoint.model import GgufModel
-from glm_server.machine import pcie
+from glm_server.machine import interconnect, pcie
 from glm_server.machine.gpus import Gpu
-from glm_server.machine.toolchain import toolchain_environment
 from glm_server.planning.budget import DRAFT_TOKENS, SCORED_TOKENS
 from glm_server.planning.geometry import PAGE
 from glm_server.planning.plan import Plan
@@ -18,6 +17,7 @@ from glm_server.serving.address import Address
 from glm_server.serving.cluster import RENDEZVOUS_SCHEME, Cluster
 from glm_server.serving.ram_cache import tier_flags, tier_tokens
 from glm_server.serving.settings import Settings
+from glm_server.serving.warm_up import WarmUp
 
 REPLY_PARSER = "glm5"
 # A CPU pool is zeroed RAM, and no CPU fills a larger one.
@@ -68,12 +68,9 @@ class Launch:
         return size and tier_tokens(self.plan, self.pool_tokens or self.context, size)
 
     @property
-    def warm_up(self) -> list[int]:
-        """Prompt lengths. Kernels compile once for each power of two, and no client should wait."""
-        longest = (
-            8 if self.plan.load.on_cpu else min(2 * self.plan.load.prefill_chunk, self.context // 2)
-        )
-        return [1 << power for power in range(3, longest.bit_length())]
+    def warm_up(self) -> WarmUp:
+        load, topk = self.plan.load, self.plan.model.config.index_topk
+        return WarmUp(load.prefill_chunk, load.requests, topk, compiles=not load.on_cpu)
 
     @property
     def _rendezvous(self) -> str:
@@ -119,6 +116,8 @@ class Launch:
         # towards the chunk, and with less than a page left no prompt would be admitted.
         if load.prefill_chunk - load.requests >= PAGE:
             words.append("--enable-mixed-chunk")
+        if not load.on_cpu:
+            words += interconnect.UNTESTED_COLLECTIVES_OFF
         if self.tier_tokens:
             words += tier_flags(self.tier_tokens / (self.pool_tokens or self.context))
         # -P keeps the working directory's files from shadowing modules.
@@ -141,10 +140,9 @@ class Launch:
             # These dumps hold a half-dead engine up for a minute.
             "SGLANG_CUDA_COREDUMP_BEFORE_CRASH": "0",
             "SGLANG_PYSPY_DUMP_BEFORE_CRASH": "0",
-            # Without these four, sglang's internal ports open on every interface.
+            # Without these, sglang's internal ports open on every interface.
             "SGLANG_HOST_IP": cluster.own_address,
-            "GLOO_SOCKET_IFNAME": cluster.interface,
-            "NCCL_SOCKET_IFNAME": f"={cluster.interface}",  # else it is a prefix
+            **interconnect.socket_environment(cluster.interface),
             "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": shared if cluster.size > 1 else private,
             "TMPDIR": str(scratch),
         }
@@ -154,14 +152,11 @@ class Launch:
         if plan.load.on_cpu:
             on_cpu = cpu_environment(plan.tp * plan.pp, self.settings.kernels, plan.load.mtp)
             return environment | on_cpu | {"CUDA_VISIBLE_DEVICES": ""}
-        is_one_group = plan.pp == cluster.size == 1
-        if (
-            is_one_group
-            and pcie.VARIABLE not in os.environ
-            and pcie.is_proven(self.gpus[: plan.tp])
-        ):
-            environment[pcie.VARIABLE] = "1"
-        return environment | toolchain_environment() | {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+        if isinstance(plan.model, GgufModel):
+            # torch.compile would stall every stream at the first repetition penalty.
+            environment["TORCHDYNAMO_DISABLE"] = "1"
+        one_group = self.gpus[: plan.tp] if plan.pp == cluster.size == 1 else ()
+        return environment | interconnect.gpu_environment() | pcie.environment(one_group)
 
 
 def _cache_type(plan: Plan) -> str:

@@ -4,35 +4,54 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Sequence
+from http import HTTPStatus
+from typing import Any
 
-from glm_server.serving.client import Client
+from glm_server.serving.client import Client, RequestFailed
 from glm_server.serving.settings import Settings
+from glm_server.serving.warm_up import WarmUp
 
 
 class Prober(threading.Thread):
     """/health passes while steps finish or advance, so a busy engine passes it too."""
 
-    def __init__(self, client: Client | None, settings: Settings, warm_up: Sequence[int]) -> None:
+    def __init__(self, client: Client | None, settings: Settings, warm_up: WarmUp) -> None:
         super().__init__(daemon=True)
         self._client, self._settings, self._warm_up = client, settings, warm_up
         self.warming: str | None = None
+        self.failure: str | None = None  # an answer to the warm-up that cannot change
         self.last_healthy: float | None = None
         self.done = threading.Event()
 
     def run(self) -> None:
         if self._client is None:
             return
-        patience, stall = self._settings.start_timeout, self._settings.stall_timeout
-        # Sampled, because flashinfer compiles its sampler on first use.
-        sampling = {"max_new_tokens": 4, "ignore_eos": True, "top_p": 0.9, "top_k": 40}
-        for number, length in enumerate(self._warm_up):
-            body = {"input_ids": [number] * length, "sampling_params": sampling}
-            while not self._client.answers("/generate", body, timeout=patience):
-                if self.done.wait(0.2):
-                    return
-            self.warming = f"Warming up: {100 * (number + 1) // len(self._warm_up)}%"
-        self.last_healthy = time.monotonic()
+        try:
+            self._warm(self._client)
+        except RequestFailed as error:
+            self.failure = str(error)
+            return
+        self.last_healthy, stall = time.monotonic(), self._settings.stall_timeout
         while not self.done.wait(min(15, stall / 4)):
             if self._client.answers("/health", timeout=stall):
                 self.last_healthy = time.monotonic()
+
+    def _warm(self, client: Client) -> None:
+        requests = self._warm_up.requests(self._ask(client, "/status"))
+        for number, request in enumerate(requests, 1):
+            try:
+                self._ask(client, "/generate", request.body)
+            except RequestFailed as error:
+                if not (request.is_optional and error.status == HTTPStatus.BAD_REQUEST):
+                    raise
+            self.warming = f"Warming up: {100 * number // len(requests)}%"
+
+    def _ask(self, client: Client, path: str, body: object = None) -> Any:
+        """Tries again while the server does not listen yet, or is busy with clients."""
+        while True:
+            try:
+                return client.request(path, body, timeout=self._settings.start_timeout)
+            except RequestFailed as error:
+                may_pass = error.status in (None, HTTPStatus.SERVICE_UNAVAILABLE)
+                if not may_pass or self.done.wait(0.2):
+                    raise

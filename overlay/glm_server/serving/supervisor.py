@@ -20,6 +20,7 @@ from glm_server.serving.cluster import HostLeft, Link
 from glm_server.serving.display import STDERR, STDOUT, Display
 from glm_server.serving.prober import Prober
 from glm_server.serving.settings import Settings
+from glm_server.serving.warm_up import WarmUp
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _TICK = 0.5
@@ -31,12 +32,12 @@ class Supervisor:
         self,
         client: Client | None,
         settings: Settings,
-        warm_up: Sequence[int],
+        warm_up: WarmUp,
         serving: str,
         example: str | None,
         links: Sequence[Link] = (),
     ) -> None:
-        """It is ready once prompts of the lengths `warm_up` have been answered.
+        """It is ready once the requests of `warm_up` have been answered.
 
         Only the first host has a `client`. The others are ready when it is, and end when it does.
         """
@@ -98,8 +99,12 @@ class Supervisor:
             self._tick()
             if self._stops or self._stopped_by:
                 return self._drain()
+            if self._refusal:  # the other workers might wait for that one for ever
+                return self._refused()
             if status is not None:
                 return self._ended(status)
+            if self._prober.failure:
+                return self._fail(f"the warm-up was answered with {self._prober.failure}")
             self._hear_other_hosts()
             now, healthy = time.monotonic(), self._prober.last_healthy
             if healthy is not None:
@@ -177,12 +182,14 @@ class Supervisor:
                 STATUS=phase, EXTEND_TIMEOUT_USEC=int((self._settings.start_timeout + 30) * 1e6)
             )
 
+    def _refused(self) -> int:
+        notify_systemd(STATUS=self._refusal or "sglang refused its arguments; see the log")
+        self._display.refused(self._refusal)
+        return 2
+
     def _ended(self, status: int) -> int:
-        # sglang's argument parser exits with 2 as well, having printed why.
-        if self._refusal or (status == 2 and not self._ready):
-            notify_systemd(STATUS=self._refusal or "sglang refused its arguments; see the log")
-            self._display.refused(self._refusal)
-            return 2
+        if status == 2 and not self._ready:  # sglang's argument parser, which has printed why
+            return self._refused()
         how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
         when = "while serving" if self._ready else f"after: {self._phase}"
         return self._fail(f"the engine {how} {when}; the log above has the cause")

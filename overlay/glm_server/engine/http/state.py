@@ -5,15 +5,21 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+from glm_server.engine.http.tokenizing import longest_prompt
 from glm_server.serving.settings import handed_over
 
 
 async def describe(manager: Any) -> dict[str, Any]:
+    from sglang.srt.entrypoints.http_server import get_global_state  # which a worker never needs
+
     arguments, settings, loads = manager.server_args, handed_over(), await manager.get_loads()
     return {
         "model": manager.served_model_name,
         "file": Path(manager.model_path).name,
         "context": manager.context_len,
+        "longest_prompt": longest_prompt(manager),
+        "cache_tokens": get_global_state().scheduler_info["max_total_num_tokens"],
+        "most_waiting": arguments.max_queued_requests,
         "tp": arguments.tp_size,
         "pp": arguments.pp_size,
         "cache_shards": settings.cache_shards or 1,

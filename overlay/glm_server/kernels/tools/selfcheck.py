@@ -13,7 +13,7 @@ import torch
 from glm_server.kernels.ops import load_ops
 from glm_server.kernels.tools.graphs import capture
 from glm_server.kernels.tools.offline.compiler import compile_ahead
-from glm_server.kernels.tools.selfcheck_cases import Case, all_cases
+from glm_server.kernels.tools.selfcheck_cases import CARD_SIZES, SMALL_SIZES, Case, all_cases
 from glm_server.kernels.triton_ops.launch import recording, target_of
 
 
@@ -28,13 +28,15 @@ def run_checks(device: torch.device | str) -> Iterator[Check]:
     """`device` is the current CUDA device, or the CPU under TRITON_INTERPRET=1."""
     device = torch.empty(0, device=device).device
     target = target_of(device)
+    sizes = SMALL_SIZES if target.interpreted else CARD_SIZES
+    # On the meta device, where no result can be read before a kernel has written it.
+    with recording(target) as launches:
+        for case in all_cases(torch.device("meta"), sizes):
+            case.run(load_ops("triton"), *case.make_inputs())
     if not target.interpreted:
-        with recording(target) as launches:
-            for case in all_cases(device):
-                case.run(load_ops("triton"), *case.make_inputs())
         compile_ahead(launches, target.capability)
     torch.manual_seed(0)
-    for case in all_cases(device):
+    for case in all_cases(device, sizes):
         try:
             yield _check(case, replay=not target.interpreted)
         except Exception as error:  # the report must still name the kernel, and go on

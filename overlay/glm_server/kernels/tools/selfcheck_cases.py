@@ -37,18 +37,35 @@ class Case:
     error: Callable[[Tensor, Tensor], float] = samples.relative_error
 
 
-def all_cases(device: torch.device) -> Iterator[Case]:
+@dataclass(frozen=True)
+class Sizes:
+    """Every device runs the same cases. The counts of tokens reach different kernels and tiles."""
+
+    hidden: int = 6144
+    expert_hidden: int = 1024  # in the cases that each type of weights gets
+    experts: int = 16
+    topk: int = 2048
+    expert_tokens: tuple[int, ...] = 1, 150
+    layer_tokens: tuple[int, ...] = 1, 5, 13, 60, 600
+    attention_tokens: tuple[int, ...] = 1, 5, 40, 600
+    prompt_runs: tuple[int, int, int] = 201, 1, 101
+
+
+CARD_SIZES = Sizes()
+# The interpreter would take an hour over a card's.
+SMALL_SIZES = Sizes(256, 256, 8, 32, (1, 9), (1, 2, 5, 9, 13), (1, 2, 5, 9), (5, 1, 3))
+
+
+def all_cases(device: torch.device, sizes: Sizes) -> Iterator[Case]:
     for name in QUANT_TYPES:
-        yield from _type_cases(name, device)
-    # On a CPU the real width would take the interpreter minutes.
-    hidden = 6144 if device.type == "cuda" else 256
-    yield from _layer_cases(("Q4_K", "Q4_K", "Q5_K"), hidden, torch.bfloat16, device)
-    yield from _layer_cases(("IQ2_XXS", "Q8_0", "IQ4_XS"), hidden, torch.float16, device)
-    topk = 2048 if device.type == "cuda" else 32
+        yield from _type_cases(name, sizes, device)
+    yield from _layer_cases(("Q4_K", "Q4_K", "Q5_K"), torch.bfloat16, sizes, device)
+    yield from _layer_cases(("IQ2_XXS", "Q8_0", "IQ4_XS"), torch.float16, sizes, device)
     for cache_dtype in (torch.bfloat16, torch.uint8):
-        yield from _attention_cases(cache_dtype, topk, device)
-    yield from _indexer_cases(topk, device)
-    yield from _norm_cases(hidden, device)
+        yield from _attention_cases(cache_dtype, sizes, device)
+    yield from _indexer_cases(sizes, device)
+    yield from _norm_cases(sizes, device)
+    yield from _route_cases(device)
     yield from _slot_cases(device)
 
 
@@ -77,7 +94,7 @@ def _experts_case(
     return Case(f"experts {name}, {len(x)} tokens", make_inputs, run, _TWO_MATMULS)
 
 
-def _type_cases(name: str, device: torch.device) -> Iterator[Case]:
+def _type_cases(name: str, sizes: Sizes, device: torch.device) -> Iterator[Case]:
     matrix = _weights(name, 1, 40, 768, device)
     yield Case(
         f"embed {name}",
@@ -94,37 +111,44 @@ def _type_cases(name: str, device: torch.device) -> Iterator[Case]:
         lambda ops, x: ops.linear(x, [matrix(ops)]),
         _MATMUL,
     )
-    if device.type == "cuda":
-        shapes = (256, 1024), (256, 1024), (1024, 256)
-        parts = [_weights(name, 4, *shape, device) for shape in shapes]
-        for tokens in (1, 150):
-            x = torch.empty(tokens, 1024, dtype=torch.bfloat16, device=device)
-            yield _experts_case(name, parts, x, 4, 2)
+    wide = sizes.expert_hidden
+    parts = [_weights(name, 4, *shape, device) for shape in ((256, wide), (256, wide), (wide, 256))]
+    for tokens in sizes.expert_tokens:
+        x = torch.empty(tokens, wide, dtype=torch.bfloat16, device=device)
+        yield _experts_case(name, parts, x, 4, 2)
 
 
 def _layer_cases(
-    types: tuple[str, str, str], hidden: int, dtype: torch.dtype, device: torch.device
+    types: tuple[str, str, str], dtype: torch.dtype, sizes: Sizes, device: torch.device
 ) -> Iterator[Case]:
+    hidden, experts = sizes.hidden, sizes.experts
     name = f"{'/'.join(types)} {str(dtype).removeprefix('torch.')}"
     shapes = list(zip(types, (256, 256, hidden), (hidden, hidden, 256), strict=True))
-    experts = 16 if device.type == "cuda" else 8
     routed = [_weights(kind, experts, rows, columns, device) for kind, rows, columns in shapes]
     gate, up, down = (_weights(kind, 1, rows, columns, device) for kind, rows, columns in shapes)
-    for tokens in (1, 5, 13, 60, 600) if device.type == "cuda" else (1, 13):
+
+    def linear(ops: Ops, x: Tensor) -> Tensor:
+        ops.prefetch(gate(ops).data)
+        return ops.linear(x, [gate(ops), up(ops)])
+
+    for tokens in sizes.layer_tokens:
         x = torch.empty(tokens, hidden, dtype=dtype, device=device)
         yield _experts_case(name, [*routed, up, gate, down], x, experts, 8)
         for kind, run, tolerance in (
-            ("linear", lambda ops, x: ops.linear(x, [gate(ops), up(ops)]), _MATMUL),
+            ("linear", linear, _MATMUL),
             ("mlp", lambda ops, x: ops.gated_mlp(x, gate(ops), up(ops), down(ops)), _TWO_MATMULS),
         ):
             make_inputs = functools.partial(lambda x: (torch.randn_like(x),), x)
             yield Case(f"{kind} {name}, {tokens} tokens", make_inputs, run, tolerance)
 
 
-def _attention_cases(cache_dtype: torch.dtype, topk: int, device: torch.device) -> Iterator[Case]:
+def _attention_cases(
+    cache_dtype: torch.dtype, sizes: Sizes, device: torch.device
+) -> Iterator[Case]:
+    topk = sizes.topk
     kind, size = "fp8" if cache_dtype == torch.uint8 else "bf16", 4 * topk
     cache = samples.random_latent_cache(size, cache_dtype, device)
-    cache[0] = 0xFF if cache_dtype == torch.uint8 else torch.nan
+    cache[0] = 0xFF if cache_dtype == torch.uint8 else torch.nan  # page 0 is for padding
 
     def store(ops: Ops, slots: Tensor, rows: Tensor) -> Tensor:
         written = samples.empty_latent_cache(len(slots), cache_dtype, device)
@@ -136,7 +160,7 @@ def _attention_cases(cache_dtype: torch.dtype, topk: int, device: torch.device) 
         return torch.randperm(77, device=device), values
 
     def queries(tokens: int, heads: int) -> tuple[Tensor, ...]:
-        slots = torch.randint(1, size, (tokens, topk), dtype=torch.int32, device=device)
+        slots = torch.randint(PAGE, size, (tokens, topk), dtype=torch.int32, device=device)
         slots[torch.rand(tokens, topk, device=device) < 0.1] = -1
         slots[1::3, : topk // 2] = slots[2::3, topk // 3 :] = slots[3::50] = -1
         return torch.randn(tokens, heads, LATENT + ROPE, device=device).bfloat16(), slots
@@ -177,19 +201,20 @@ def _attention_cases(cache_dtype: torch.dtype, topk: int, device: torch.device) 
         results, log_sums = (torch.stack(each, 2) for each in zip(*parts, strict=True))
         return ops.merge_heads(results, log_sums, stacks[query.shape[1]][1](ops))
 
-    for tokens in (1, 40) if device.type == "cuda" else (1,):
+    for tokens in sizes.attention_tokens[::2]:
         name = f"attention in shards {kind}, {tokens} tokens"
         yield Case(name, functools.partial(queries, tokens, 8), in_shards, _TWO_MATMULS)
     yield Case(f"store_latent {kind}", rows, store, 0)
     yield Case(f"split_latents {kind}", rows, split, _ROUNDED_ONCE)
-    for tokens, heads in (1, 8), (5, 16), *([(40, 8), (600, 8)] if device.type == "cuda" else []):
+    for tokens, heads in zip(sizes.attention_tokens, (8, 16, 8, 8), strict=True):
         name = f"sparse_attention {kind}, {heads} heads, {tokens} tokens"
         yield Case(name, functools.partial(queries, tokens, heads), attend, _ROUNDED_ONCE)
         name = name.replace("sparse_attention", "per_head and attend")
         yield Case(name, functools.partial(queries, tokens, heads), absorbed, _TWO_MATMULS)
 
 
-def _indexer_cases(topk: int, device: torch.device) -> Iterator[Case]:
+def _indexer_cases(sizes: Sizes, device: torch.device) -> Iterator[Case]:
+    topk = sizes.topk
     length = 72 * topk  # three rounds of the tournament
     cos_sin, table = samples.rope_table(length, device), samples.scattered_pages(3, length, device)
     cache = samples.random_index_cache(3 * length // PAGE + 1, device)
@@ -217,14 +242,15 @@ def _indexer_cases(topk: int, device: torch.device) -> Iterator[Case]:
         return ops.locate(chosen, table, owners)
 
     yield Case("store_index_keys", keys, store, _NEAR_TIES)
-    for counts in (1, 1, 1), (201, 1, 101) if device.type == "cuda" else (5, 1, 3):
+    for counts in (1, 1, 1), sizes.prompt_runs:
         name = f"select_keys and locate, {sum(counts)} tokens"
         yield Case(
             name, functools.partial(batch, counts), select, _NEAR_TIES, samples.share_missing
         )
 
 
-def _norm_cases(hidden: int, device: torch.device) -> Iterator[Case]:
+def _norm_cases(sizes: Sizes, device: torch.device) -> Iterator[Case]:
+    hidden = sizes.hidden
     weight, probe = torch.randn(hidden, device=device), torch.randn(256, hidden, device=device)
 
     def pair(tokens: int) -> tuple[Tensor, ...]:
@@ -235,15 +261,27 @@ def _norm_cases(hidden: int, device: torch.device) -> Iterator[Case]:
         assert probed is not None
         return torch.cat([normed, total, probed * hidden**-0.5], dim=1)
 
-    def route(rule: RoutingRule, ops: Ops, logits: Tensor) -> Tensor:
-        ids, weights = ops.route(logits, weight[:256] / 10, rule)
-        return torch.zeros_like(logits).scatter_(1, ids.long(), weights)
-
-    for tokens in (1, 5, 40, 600) if device.type == "cuda" else (1, 9):
+    for tokens in sizes.attention_tokens:
         yield Case(f"add_norm, {tokens} tokens", functools.partial(pair, tokens), norm, _NEAR_TIES)
-    for rule in RoutingRule(8), RoutingRule(8, 8, 3, normalized=False):
-        name, run = f"route, {rule.groups} groups", functools.partial(route, rule)
-        yield Case(name, lambda: (torch.randn(9, 256, device=device),), run, 1e-5)
+
+
+def _route_cases(device: torch.device) -> Iterator[Case]:
+    bias = torch.randn(256, device=device) / 10  # now: like any weight, it is read before the wait
+
+    def route(rule: RoutingRule, ops: Ops, logits: Tensor) -> Tensor:
+        """Each expert's weight. Two that nearly tie may be listed in either order."""
+        ids, weights = ops.route(logits, bias, rule)
+        matrices = torch.arange(256 * rule.own_pieces, device=device)
+        return ((ids[..., None] == matrices) * weights[..., None]).sum(1)
+
+    rules = {
+        "1 group": RoutingRule(8),
+        "8 groups": RoutingRule(8, 8, 3, normalized=False),
+        "in pieces": RoutingRule(8, pieces=8, ranks=3, rank=1),
+    }
+    for name, rule in rules.items():
+        run = functools.partial(route, rule)
+        yield Case(f"route, {name}", lambda: (torch.randn(9, 256, device=device),), run, 1e-5)
 
 
 def _slot_cases(device: torch.device) -> Iterator[Case]:

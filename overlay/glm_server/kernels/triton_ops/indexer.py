@@ -123,7 +123,8 @@ def index_scores_kernel(
             share = tl.maximum((pages + splits - 1) // splits, 4)
             table = slot_table + request.to(tl.int64) * table_stride
             end = tl.minimum(split * share + share, pages)
-            for index in tl.range(split * share, end, num_stages=5):
+            # Five pages of fp32 keys would overflow shared memory.
+            for index in tl.range(split * share, end, num_stages=5 if fp8 else 2):
                 page = cache + (tl.load(table + index * 64) // 64).to(tl.int64) * page_stride
                 result = _score_page(page, query, weights, NATIVE_FP8)
                 place = token[:, None] * width + (index * 64 + key[None, :])

@@ -104,7 +104,9 @@ def _in_groups(
     (gate, up, down), (ids, weights, scale) = routed, routes
     up_tile = tile_table.for_experts("group_up", ids.numel(), (gate, up))
     down_tile = tile_table.for_experts("group_down", ids.numel(), (down,))
-    down_tile = replace(down_tile, tokens=up_tile.tokens)  # they share one sorting
+    if down_tile.tokens != up_tile.tokens:  # they share one sorting
+        down_tile = replace(down_tile, tokens=up_tile.tokens)
+        down_tile = tile_table.fitted(down_tile, "group_down", (down,))
     if up_tile.tokens > 32:
         down_tile = replace(down_tile, registers=255)
     groups = group_routes(ids, gate.stack, up_tile.tokens)

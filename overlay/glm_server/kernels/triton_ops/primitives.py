@@ -65,6 +65,17 @@ def flip(bits: tl.tensor) -> tl.tensor:
 
 
 @inline
+def load_ranks(scores: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """fp32 scores as int32 in the same order, above -2**31. -0 ties with 0.
+
+    They are read as integers: a compiler may change the bits of a float that is NaN, and two
+    passes that ranked it differently would leave entries of a selection unwritten.
+    """
+    bits = tl.load(scores.to(tl.pointer_type(tl.int32)), mask, 0)
+    return flip(bits) - (bits >> 31)
+
+
+@inline
 def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
     if INTERPRETED:
         left, right = widen(left), widen(right)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from glm_server.kernels.triton_ops.launch import launch, target_of
 from glm_server.kernels.triton_ops.overlap import await_inputs
-from glm_server.kernels.triton_ops.primitives import flip, inline, power_of_2
+from glm_server.kernels.triton_ops.primitives import inline, load_ranks, power_of_2
 
 
 def radix_top_k(scores: Tensor, positions: Tensor, selection: Tensor) -> None:
@@ -35,9 +35,8 @@ def radix_top_k(scores: Tensor, positions: Tensor, selection: Tensor) -> None:
 
 @inline
 def _ranks(scores: tl.tensor, place: tl.tensor, end: tl.tensor) -> tl.tensor:
-    """uint32, in the order of the scores. Adding 0 makes -0 tie with 0."""
-    values = tl.load(scores + place, place < end, 0.0) + 0.0
-    return flip(values.to(tl.int32, bitcast=True)).to(tl.uint32, bitcast=True) ^ 0x80000000
+    """uint32, in the order of the scores."""
+    return load_ranks(scores + place, place < end).to(tl.uint32, bitcast=True) ^ 0x80000000
 
 
 @inline

@@ -21,6 +21,8 @@ from glm_server.kernels.triton_ops.tuned_tiles import Work
 from glm_server.planning.kernel_memory import PACKED_COLUMNS
 
 _MOST_STAGED_BYTES = 80 << 10  # leaves room to turn a result around
+# Triton asks for more than 48 KiB by its own share alone, and does not see a shared codebook.
+_MOST_BYTES_WITH_CODEBOOKS = 40 << 10
 _ANY = 1 << 62
 
 # Each work's tiles, by the most tokens that they serve. Experts count routes (if grouped, for
@@ -129,7 +131,10 @@ def fitted(tile: Tile, kind: str, parts: Sequence[PackedMatrix]) -> Tile:
         tile = replace(tile, unroll=1)
     if kind == "gated":
         tile = replace(tile, repeats=1, unroll=min(2, tile.unroll))
-    while tile.staged_bytes(formats) > _MOST_STAGED_BYTES:
+    room = _MOST_STAGED_BYTES
+    if tile.shared_grid:
+        room = _MOST_BYTES_WITH_CODEBOOKS - sum(4 * each.grid_words for each in formats)
+    while tile.staged_bytes(formats) > room:
         if tile.repeats > 1 and tile.stages <= 3:
             tile = replace(tile, repeats=tile.repeats // 2)
         else:

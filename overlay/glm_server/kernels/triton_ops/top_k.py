@@ -14,8 +14,9 @@ from torch import Tensor
 from glm_server.checkpoint.quant_types import round_up
 from glm_server.kernels.triton_ops.launch import launch, target_of
 from glm_server.kernels.triton_ops.overlap import await_inputs
-from glm_server.kernels.triton_ops.primitives import flip, inline
+from glm_server.kernels.triton_ops.primitives import flip, inline, load_ranks
 from glm_server.kernels.triton_ops.radix_top_k import radix_top_k
+from glm_server.planning.kernel_memory import top_k_segment
 
 _MOST_KEPT = 2048  # a segment of eight times as many fills a program's registers
 _MOST_SPREAD_ROWS = 8  # more rows fill the card with their segments
@@ -26,7 +27,7 @@ def top_k(scores: Tensor, positions: Tensor, selection: Tensor) -> None:
     rows, topk = selection.shape
     if topk > _MOST_KEPT:
         raise ValueError(f"top-k is {topk}; the kernel keeps at most {_MOST_KEPT}")
-    segment = max(512, 8 * triton.next_power_of_2(topk))
+    segment = top_k_segment(topk)
     if rows <= _MOST_SPREAD_ROWS and scores.shape[1] > segment:
         radix_top_k(scores, positions, selection)
         return
@@ -121,9 +122,7 @@ def _choose(
 ) -> None:
     """Write the places of the best TOPK of `size` scores, ascending."""
     place = tl.arange(0, SIZE)
-    values = tl.load(scores + place, place < (size + 3) // 4 * 4, 0.0)
-    ranks = flip((values + 0.0).to(tl.int32, bitcast=True))  # adding 0 makes -0 tie with 0
-    ranks = tl.minimum(tl.maximum(ranks, -0x7FFFFFFF), 0x7FFFFFFE)
+    ranks = tl.minimum(load_ranks(scores + place, place < (size + 3) // 4 * 4), 0x7FFFFFFE)
     low = tl.min(tl.where(place < size, ranks, 0x7FFFFFFF))
     ranks = tl.where(place < size, ranks, -0x80000000)
     low, high, above = _threshold(ranks, low, tl.max(ranks) + 1, size, TOPK)

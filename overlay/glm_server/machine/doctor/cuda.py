@@ -10,12 +10,12 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 
-from glm_server.machine import pcie
+from glm_server.machine import interconnect, pcie
 from glm_server.machine.doctor.finding import Finding
 from glm_server.machine.gpus import OLDEST_CAPABILITY, Gpu
-from glm_server.machine.toolchain import toolchain_environment
 
 _LEAST_GB_PER_SECOND = 20  # 16 lanes of PCIe 4 carry up to 31
+_NO_PEER_TRAFFIC = f"{interconnect.NO_PEER_TRAFFIC_VARIABLE}=1"
 _CU_INIT = "import ctypes; print(ctypes.CDLL('libcuda.so.1').cuInit(0))"
 _CU_INIT_REMEDIES = {
     "3": "turn HMM off, as the hmm check says",
@@ -72,7 +72,7 @@ def check_capability(gpus: Sequence[Gpu]) -> Finding:
 def check_host_copies() -> Finding:
     """With --expert-ram, this rate sets the speed."""
     command = [sys.executable, "-P", "-m", "glm_server.machine.doctor.host_copy"]
-    passed, detail = run_bounded(command, 180, {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"})
+    passed, detail = run_bounded(command, 180, interconnect.gpu_environment())
     if not passed:
         return Finding("PCIe speed", "warn", f"was not measured: {detail}", "mend the checks above")
     rates = json.loads(detail)
@@ -85,10 +85,16 @@ def check_host_copies() -> Finding:
 def check_all_reduce(ranks: int, backend: str = "nccl", seconds: float = 180) -> Finding:
     if ranks < 2:
         return Finding("all-reduce", "skip", "it takes two GPUs")
-    passed, detail = _on_ranks("all_reduce", backend, ranks, seconds)
+    passed, detail = _on_ranks("collectives", backend, ranks, seconds)
+    has_peer_traffic = interconnect.allows_peer_traffic()
     if passed:
-        return Finding("all-reduce", "ok", detail)
-    remedy = "mend iommu and acs, or serve with NCCL_P2P_DISABLE=1 and --disable-custom-all-reduce"
+        return Finding(
+            "all-reduce", "ok", detail + ", with no peer traffic" * (not has_peer_traffic)
+        )
+    remedy = "check /dev/shm, and run it again with NCCL_DEBUG=WARN"
+    if has_peer_traffic:
+        pcie.forget()
+        remedy = f"mend iommu and acs, or set {_NO_PEER_TRAFFIC} (the playbook: in glm_server_env)"
     return Finding("all-reduce", "fail", detail, remedy)
 
 
@@ -98,6 +104,8 @@ def check_pcie_all_reduce(gpus: Sequence[Gpu], backend: str = "nccl") -> Finding
     ranks = next((count for count in pcie.RANKS if count <= len(gpus)), 0)
     if not ranks:
         return Finding(name, "skip", "it takes two GPUs")
+    if not interconnect.allows_peer_traffic():
+        return Finding(name, "skip", f"{_NO_PEER_TRAFFIC} keeps it off")
     pcie.forget()
     passed, detail = _on_ranks("pcie_race", backend, ranks, seconds=900)  # it compiles first
     if not passed:
@@ -120,9 +128,5 @@ def _on_ranks(module: str, backend: str, ranks: int, seconds: float) -> tuple[bo
         backend,
         str(ranks),
     ]
-    as_served = {
-        "NCCL_SOCKET_IFNAME": "=lo",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
-    }
-    return run_bounded(command, seconds, as_served | toolchain_environment())
+    as_served = interconnect.socket_environment("lo") | interconnect.gpu_environment()
+    return run_bounded(command, seconds, as_served)

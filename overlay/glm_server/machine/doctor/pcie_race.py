@@ -12,9 +12,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, distributed
 
-from glm_server.machine.doctor.all_reduce import on_every_rank
+from glm_server.machine.doctor.ranks import on_every_rank, replayable
 
 HIDDEN, TOKENS = 6144, (1, 32)
+_TUNED_TOKENS = tuple(1 << power for power in range(8))
 _CALLS, _ROUNDS = 50, 8
 Sum = Callable[[Tensor], Tensor]
 
@@ -28,7 +29,10 @@ def _candidate() -> Sum:
     from flashinfer.comm import PcieIpcAllReduceWorkspace
 
     assert distributed.group.WORLD is not None
-    workspace = PcieIpcAllReduceWorkspace(distributed.group.WORLD, max(TOKENS) * HIDDEN)
+    workspace = PcieIpcAllReduceWorkspace(
+        distributed.group.WORLD, max(_TUNED_TOKENS) * HIDDEN, tune_batches=_TUNED_TOKENS
+    )
+    workspace.tune([HIDDEN])  # as a server does, which runs every kernel that it could choose
 
     def add(values: Tensor) -> Tensor:
         workspace.rebind_stream()  # a capture has its own, and nothing runs beside it
@@ -36,18 +40,6 @@ def _candidate() -> Sum:
         return total
 
     return add
-
-
-def _replayable(run: Callable[[], None], device: torch.device) -> Callable[[], None]:
-    """Outside a CUDA graph, the time would be Python's."""
-    if device.type != "cuda":
-        return run
-    run()
-    torch.cuda.synchronize()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-        run()
-    return graph.replay
 
 
 def _microseconds(add: Sum, tokens: int, device: torch.device) -> float:
@@ -58,7 +50,7 @@ def _microseconds(add: Sum, tokens: int, device: torch.device) -> float:
     def add_all() -> None:
         sums[:] = map(add, values)
 
-    run, seconds = _replayable(add_all, device), []
+    run, seconds = replayable(add_all, device), []
     # Sums stay below 256, so bf16 holds them exactly in any order.
     cycle = (torch.arange(values.numel() + _ROUNDS, device=device) % 7).to(values.dtype)
     for round_ in range(_ROUNDS):

@@ -20,19 +20,18 @@ from glm_server.machine.doctor.finding import Finding
 from glm_server.planning.geometry import PAGE
 from glm_server.serving.admission import Machine
 from glm_server.serving.checks.live import known_answer, tool_call
+from glm_server.serving.checks.miniature import SMALL_POOL, Miniature
 from glm_server.serving.checks.trial import StartFailed, trial_server
 from glm_server.serving.client import Client, RequestFailed
-from glm_server.serving.ram_cache import tier_flags
-from glm_server.serving.settings import Settings
 
 _REPORT = "run `glm-server doctor`; if that passes, report a bug with the report file"
-_SMALL_POOL = 4096
 _PACKAGES = ("sglang", "torch", "triton", "flashinfer-python", "transformers")
 
 
 def describe(machine: Machine) -> list[str]:
     cards = [
-        f"GPU {g.index}: {g.name}, SM{g.capability[0]}{g.capability[1]}, {g.total_bytes >> 20} MiB"
+        f"GPU {g.index}: {g.name}, SM{g.capability[0]}{g.capability[1]}, "
+        f"{g.usable_bytes >> 20} MiB usable"
         for g in machine.gpus
     ]
     return [
@@ -72,10 +71,11 @@ def check_kernels(machine: Machine) -> Iterator[Finding]:
             yield Finding("kernels", "fail", "".join(others[-30:]).strip(), _REPORT)
 
 
-def check_demo(settings: Settings, *, second_tier: bool) -> Iterator[Finding]:
-    flags = settings.as_flags()
-    if second_tier:
-        flags = [*flags, f"--max-total-tokens={_SMALL_POOL}", *tier_flags(4)]
+def check_demo(miniature: Miniature) -> Iterator[Finding]:
+    flags = miniature.arguments
+    if miniature.left_out:
+        detail = f"{', '.join(miniature.left_out)}: not tried, since the model is the demo"
+        yield Finding("flags", "skip", detail)
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder) / "log"
         try:
@@ -84,8 +84,8 @@ def check_demo(settings: Settings, *, second_tier: bool) -> Iterator[Finding]:
                 yield known_answer(client)
                 yield tool_call(client)
                 yield _batches(client)
-                if second_tier:
-                    yield resumes_from_ram(client, _SMALL_POOL)
+                if miniature.settings.ram_cache:
+                    yield resumes_from_ram(client, SMALL_POOL)
         except StartFailed as failure:
             yield Finding("start", "fail", str(failure), _REPORT)
 

@@ -1,5 +1,11 @@
 ---
-- name: Look for an earlier pass with this release, driver and options
+- name: Ask selftest what it would try, since most changes of arguments leave that as it is
+  glm_run:
+    argv: "{{ __server_service_as_its_user + ['selftest'] + __server_service_arguments + ['--dry-run'] }}"
+    env: "{{ __glm_server_env }}"
+  register: __server_service_miniature
+
+- name: Look for an earlier pass of that, with this release, driver and environment
   ansible.builtin.stat:
     path: "{{ __server_service_pass }}"
   register: __server_service_passed
@@ -15,11 +21,11 @@
 
     - name: Run doctor and selftest as the service's user; this takes minutes
       glm_run:
-        argv: "{{ ['runuser', '-u', 'glm-server', '--', __server_environment_release ~ '/glm-server'] + item }}"
+        argv: "{{ __server_service_as_its_user + item }}"
         env: "{{ __glm_server_env }}"
       loop:
         - [doctor]
-        - "{{ ['selftest'] + __server_service_options }}"
+        - "{{ ['selftest'] + __server_service_arguments }}"
       register: __server_service_tests
       failed_when: false
       when: __server_service_tests.rc | default(0) == 0  # of the item before

@@ -18,10 +18,9 @@ __server_service_ask:
   - --quick
   - --insecure  # it asks its own machine, by an address that the certificate may not name
   - --api-key-file=/etc/glm-server/api-key
-# Those that selftest can try.
-__server_service_options: >-
-  {{ glm_server_arguments | map('string') | map('split', '=') | map('first') | select('in', ['--mtp', '--ram-cache']) | list
-     + (['--expert-ram=1GiB'] if glm_server_arguments | map('string') | select('match', '--expert-ram') | list else []) }}
+__server_service_as_its_user: [runuser, -u, glm-server, --, "{{ __server_environment_release }}/glm-server"]
+__server_service_arguments: "{{ __server_model_words + __server_service_secrets + __glm_server_serve_arguments }}"
 __server_service_pass: >-
-  {{ __server_environment_release }}/passed-{{ __glm_server_host.loaded_version }}{{ __server_service_options | join }}
+  {{ __server_environment_release }}/passed-{{ __glm_server_host.loaded_version }}-{{
+     ([__server_service_miniature.stdout, __glm_server_env | dictsort] | to_json | hash('sha256'))[:12] }}
 __server_service_address: "{{ __server_service_addresses.stdout.split() | first if glm_server_host == '0.0.0.0' else glm_server_host }}"

@@ -78,4 +78,5 @@ int nvmlDeviceGetComputeRunningProcesses_v3(long, unsigned* count, void*) { retu
 int nvmlDeviceGetNvLinkRemoteDeviceType() { return NOT_SUPPORTED; }
 int nvmlDeviceGetNvLinkRemotePciInfo_v2() { return NOT_SUPPORTED; }
 int nvmlDeviceGetGpuFabricInfoV() { return NOT_SUPPORTED; }
+int nvmlSystemGetConfComputeSettings() { return 0; }  // all off
 }

@@ -6,6 +6,8 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
+from triton.runtime.errors import OutOfResources
+
 from glm_server.base.errors import Refusal
 from glm_server.checkpoint.quant_types import QUANT_TYPES
 from glm_server.kernels.tools import shapes
@@ -41,7 +43,8 @@ def tune_tiles(types: Sequence[str], ranks: Sequence[int]) -> None:
     chosen: Choices = {}
     for workload in workloads():
         chosen |= fastest(workload, lambda each: microseconds(each.calls, device))
-    print(f"{len(chosen)} faster tiles are in {tuned_tiles.keep(target, chosen)}")
+        tuned_tiles.keep(target, chosen)  # now, so that an interruption loses nothing
+    print(f"{len(chosen)} faster tiles are in {tuned_tiles.location()}")
 
 
 def _workloads(bench: Bench, types: Sequence[str], ranks: Sequence[int]) -> Iterator[Workload]:
@@ -70,7 +73,11 @@ def fastest(workload: Workload, time: Callable[[Workload], float]) -> Choices:
         before = best
         for candidate in candidates(work, tile):
             with tuned_tiles.trying(chosen | {work.key: candidate}):
-                took = time(workload)
+                try:
+                    took = time(workload)
+                except (OutOfResources, RuntimeError) as error:
+                    print(f"{work.key}: {candidate} cannot be launched: {error}")
+                    continue
                 if took < min(best, _WORTH_KEEPING * before) and workload.error() <= MOST_ERROR:
                     best, chosen[work.key] = took, candidate
         if work.key in chosen:

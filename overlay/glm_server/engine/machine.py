@@ -1,0 +1,35 @@
+"""Where sglang's own questions to the machine would get in the way of the plan."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from glm_server.base.errors import Refusal, exit_on_refusal
+from glm_server.machine.gpus import visible_gpus
+from glm_server.serving.settings import handed_over
+
+
+def card_mebibytes(stock: Callable[[], float]) -> float:
+    """With no nvidia-smi, sglang asks CUDA, and its HTTP process keeps a context on every card."""
+    sizes = [gpu.usable_bytes >> 20 for gpu in visible_gpus()]
+    return min(sizes) if sizes else stock()
+
+
+def ram_for_a_cache(stock: Callable[..., int], *args: Any, **options: Any) -> int:
+    """`serve` has checked the sum. sglang gives each rank a share of what the others have left."""
+    return sys.maxsize if handed_over().ram_cache else stock(*args, **options)
+
+
+@exit_on_refusal()
+def pin_ram_cache(stock: Callable[..., None], *args: Any, **options: Any) -> None:
+    try:
+        stock(*args, **options)
+    except RuntimeError as error:
+        cause = f"could not be pinned: {str(error).partition(' at offset')[0]}"
+        raise Refusal("--ram-cache", cause, "give less, or free some RAM") from None
+
+
+def gather_with_nccl(_stock: Callable[..., Any], *_: Any) -> None:
+    """sglang would first set up memory that all cards map, which can crash without NVLink."""
