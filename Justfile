@@ -73,6 +73,15 @@ _slow-others: setup
 simulate *command: setup
     @PYTHONPATH={{ quote(justfile_directory()) }}${PYTHONPATH:+:$PYTHONPATH} exec python -P -m tests.simulator "$@"
 
+# Run the GPU path on simulated cards, with one model's kernels compiled
+test-gpu-path *arguments: setup
+    just simulate env {{ in_parallel }} -m 'gpu_path and not gpu_path_full' tests/gpu_path tests/simulator "$@"
+
+# Run the rest of it: every kernel compiled, the whole self-check, and the kernels' own tests
+test-gpu-path-full: setup
+    just simulate env {{ in_parallel }} -m gpu_path_full tests/gpu_path
+    just simulate env {{ in_parallel }} tests/kernels
+
 # Build every kernel for SM90 and SM86 too, and check that each fits those cards
 test-cards: setup
     pytest -q -m cards tests/kernels

@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,11 @@ def pytest_collection_modifyitems(config, items):
         if shared:
             owner = item._fixtureinfo.name2fixturedefs[shared[0]][-1].baseid
             item.add_marker(pytest.mark.xdist_group(f"{shared[0]}-{Path(owner).stem}"))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu_path") and "SIMCARD_HOSTS" not in os.environ:
+        pytest.fail("this test needs simulated cards; run pytest through `just simulate`")
 
 
 # Imports stay inside the fixtures: tests/kernels runs where only torch and Triton are installed.

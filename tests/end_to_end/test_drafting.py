@@ -1,6 +1,5 @@
-"""The demo with --mtp, with every step but prefill replayed from a graph."""
+"""The demo with --mtp."""
 
-import json
 import re
 from collections import Counter
 
@@ -30,9 +29,9 @@ SPREAD = "--tp=3", "--cache-shards=3", "--expert-ram=1GiB", "--expert-slots=2"
 
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
-    folder, probes = tmp_path_factory.mktemp("drafting"), ["decode_graphs"]
+    folder = tmp_path_factory.mktemp("drafting")
     with serving(
-        folder, *FLAGS, "--random-seed", 0, probes=probes, key="sesame", GLM_SERVER_API_KEY="sesame"
+        folder, *FLAGS, "--random-seed", 0, key="sesame", GLM_SERVER_API_KEY="sesame"
     ) as it:
         yield it
 
@@ -62,9 +61,6 @@ def test_greedy_output_is_the_models_own(demo):
         assert served == pytest.approx([logprob for logprob, _, _ in best], abs=EXACT)
     histograms = [reply["meta_info"]["spec_correct_drafts_histogram"] for reply in replies]
     assert {n for counts in histograms for n, count in enumerate(counts) if count} == {0, 1, 2, 3}
-    notes = (json.loads((demo.folder / name).read_text()) for name in ("replays", "draft-replays"))
-    padded = {mode for note in notes for mode, requests, size in note if requests < size}
-    assert padded == {"TARGET_VERIFY", "DECODE", "DRAFT_EXTEND_V2"}
 
 
 @pytest.mark.parametrize("question", [GREETING, ARITHMETIC])
@@ -117,7 +113,7 @@ def test_stop_strings_and_thinking_budgets_hold_past_accepted_drafts(demo):
 
 def test_three_ranks_and_shards_with_experts_in_ram(tmp_path):
     oracle, prompts = Tiny(oracle_of(DEMO_MODEL), {}, {}), [[7], list(range(300, 100, -1))]
-    with serving(tmp_path, *FLAGS, *SPREAD, probes=["decode_graphs"]) as server:
+    with serving(tmp_path, *FLAGS, *SPREAD) as server:
         prompts.append(chat_ids(server, GREETING))
         for ids, reply in zip(
             prompts * 2, server.generate(prompts, 12) + server.generate(prompts, 4), strict=True

@@ -32,10 +32,11 @@ def test_stored_rows_read_back(ops, device, cache_dtype, tokens):
     cache = samples.empty_latent_cache(200, cache_dtype, device)
     rows = (torch.randn(tokens, 576) * torch.logspace(-4, 3, 576)).bfloat16()
     rows[:1, :128] = 0
-    slots = torch.randperm(200)[:tokens]
+    slots = torch.randperm(199)[:tokens] + 1
+    slots[1::7] = 0  # padding
     ops.store_latent(cache, slots.to(device), *rows.to(device).split(512, dim=1))
     stored, expected = oracles.latent_rows(cache), torch.zeros(200, 576, dtype=torch.float64)
-    expected[slots] = rows.double()
+    expected[slots[slots > 0]] = rows[slots > 0].double()
     assert torch.equal(stored[:, 512:], expected[:, 512:])
     peaks = expected[:, :512].view(200, 4, 128).abs().amax(2).repeat_interleave(128, 1)
     half_a_step = torch.maximum(expected[:, :512].abs() / 16, peaks / 448 / 1024) * 1.001

@@ -47,6 +47,7 @@ def test_keys_are_normed_rotated_and_stored(ops, device, fp8, tokens):
     cache = torch.zeros_like(index_cache(fp8, device))
     keys, (weight, bias) = torch.randn(tokens, 160)[:, :128] * 3 + 1, torch.randn(2, 128)
     slots, positions = torch.randperm(3 * LENGTH)[:tokens], torch.randint(LENGTH, (tokens,))
+    slots[1::7] = 0  # padding
     cos_sin = samples.rope_table(LENGTH, "cpu")
     ops.store_index_keys(
         cache, *(part.to(device) for part in (slots, keys, weight, bias, cos_sin, positions))
@@ -57,6 +58,7 @@ def test_keys_are_normed_rotated_and_stored(ops, device, fp8, tokens):
     expected = torch.zeros_like(stored).index_copy(
         0, slots, oracles.rotated(normed, cos_sin[positions])
     )
+    expected[0] = 0
     assert_close(stored, expected, 2**-5 if fp8 else 1e-6)
 
 

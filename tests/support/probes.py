@@ -1,6 +1,5 @@
 """An sglang plugin for test servers: a tripwire, a memory count, and deliberate faults."""
 
-import importlib
 import json
 import os
 import socket
@@ -13,8 +12,9 @@ import torch
 def install():
     gguf.GGUFReader = lambda *_, **__: os.abort()  # it takes a minute on a real header
     _record_memory()
+    _record_allocator()
     for name in os.environ["PROBES"].split():
-        (globals().get(name) or getattr(importlib.import_module("tests.support.rehearsal"), name))()
+        globals()[name]()
 
 
 def _before(owner, name, change):
@@ -60,6 +60,24 @@ def _record_memory():
         return backend, runner, *rest
 
     _before(SparseMlaBackend, "__init__", record)
+
+
+def _record_allocator():
+    """What torch holds on a card, once the model and then its draft have loaded."""
+    from glm_server.model.loading import Loader
+
+    read, loaded = Loader._read, []
+
+    def read_and_record(loader, placements):
+        torch.cuda.empty_cache()
+        before = torch.cuda.memory_reserved()
+        weights = read(loader, placements)
+        loaded.append(torch.cuda.memory_reserved() - before)
+        path = Path(os.environ["PROBE_FOLDER"], f"loaded-{os.getpid()}.json")
+        path.write_text(json.dumps({"reserved": sum(loaded)}))
+        return weights
+
+    Loader._read = read_and_record
 
 
 def dense_attention():

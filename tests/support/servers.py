@@ -15,8 +15,6 @@ from glm_server.serving.client import Client
 
 ROOT = Path(__file__).parents[2]
 GLM_SERVER = Path(sys.executable).with_name("glm-server")
-START_SECONDS = 420
-SPARE_RAM = str(Path(__file__).with_name("spare_ram"))
 
 
 def run_cli(*arguments, timeout=120, **environment):
@@ -76,7 +74,7 @@ def probe_environment(folder, probes):
         "[sglang.srt.plugins]\ntest_probes = tests.support.probes:install\n"
     )
     return {
-        "PYTHONPATH": f"{folder}:{ROOT}:{SPARE_RAM}",
+        "PYTHONPATH": f"{folder}:{ROOT}:{os.environ.get('PYTHONPATH', '')}".rstrip(":"),
         "PROBES": " ".join(probes),
         "PROBE_FOLDER": str(folder),
     }
@@ -91,6 +89,7 @@ def serving(
     key=None,
     ready="curl",
     port=None,
+    start_seconds=420,
     **variables,
 ):
     port = port or free_port()
@@ -107,7 +106,7 @@ def serving(
         )
     server = Server(process, port, folder, key)
     try:
-        wait_until(lambda: ready in server.log or process.poll() is not None, START_SECONDS, ready)
+        wait_until(lambda: ready in server.log or process.poll() is not None, start_seconds, ready)
         assert process.poll() is None, server.log[-6000:]
         yield server
     finally:

@@ -6,7 +6,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from glm_server.base.errors import Refusal, exit_on_refusal
+from torch import Tensor
+
+from glm_server.base.errors import exit_on_refusal
+from glm_server.kernels.pinning import pinning_refused
 from glm_server.machine.gpus import visible_gpus
 from glm_server.serving.settings import handed_over
 
@@ -23,12 +26,11 @@ def ram_for_a_cache(stock: Callable[..., int], *args: Any, **options: Any) -> in
 
 
 @exit_on_refusal()
-def pin_ram_cache(stock: Callable[..., None], *args: Any, **options: Any) -> None:
+def pin_ram_cache(stock: Callable[..., None], buffer: Tensor, *args: Any, **options: Any) -> None:
     try:
-        stock(*args, **options)
-    except RuntimeError as error:
-        cause = f"could not be pinned: {str(error).partition(' at offset')[0]}"
-        raise Refusal("--ram-cache", cause, "give less, or free some RAM") from None
+        stock(buffer, *args, **options)
+    except (RuntimeError, TypeError):  # sglang raises the second while it words the first
+        raise pinning_refused("--ram-cache", buffer.nbytes, "the driver refused") from None
 
 
 def gather_with_nccl(_stock: Callable[..., Any], *_: Any) -> None:

@@ -25,10 +25,14 @@ def pinned_bytes(size: int, device: torch.device) -> Tensor:
     with _running_beside(device):  # a page lands on the node of the thread that touches it first
         status = runtime.cudaHostRegister(memory.data_ptr(), size, 0)
     if status != runtime.cudaError.success:
-        cause = f"{size:,} more bytes could not be pinned: {runtime.cudaGetErrorString(status)}"
-        raise Refusal("--expert-ram", cause, "give less, or free some RAM")
+        raise pinning_refused("--expert-ram", size, runtime.cudaGetErrorString(status))
     weakref.finalize(memory, runtime.cudaHostUnregister, memory.data_ptr()).atexit = False
     return memory
+
+
+def pinning_refused(flag: str, size: int, why: str) -> Refusal:
+    cause = f"{size:,} more bytes could not be pinned: {why}"
+    return Refusal(flag, cause, "give less, or free some RAM")
 
 
 def local_cores(address: str, root: Path = Path("/")) -> set[int]:

@@ -42,7 +42,7 @@ class Shards:
     scale: float
 
     def with_rows(self, step: Step) -> Step:
-        """Another shard's token is written to row 0, which is for padding and is never chosen."""
+        """Another shard's token gets row 0, which marks padding and is not written."""
         rows = self.ops.own_rows(step.slots[:, None], self.ranks.rank, self.ranks.size)
         return replace(step, shard_rows=rows[:, 0].clamp(min=0))
 

@@ -36,6 +36,10 @@ _SERVICE_FLAGS = (
     "--sleep-on-idle",
     "--skip-server-warmup",  # it has no key; the supervisor's first generation does its work
 )
+_UNUSED_COMPILERS_OFF = {
+    "TORCHDYNAMO_DISABLE": "1",  # it would stall every stream at the first repetition penalty
+    "SGLANG_ENABLE_JIT_DEEPGEMM": "0",  # our decoder calls none of its kernels
+}
 
 
 @dataclass(frozen=True)
@@ -153,8 +157,7 @@ class Launch:
             on_cpu = cpu_environment(plan.tp * plan.pp, self.settings.kernels, plan.load.mtp)
             return environment | on_cpu | {"CUDA_VISIBLE_DEVICES": ""}
         if isinstance(plan.model, GgufModel):
-            # torch.compile would stall every stream at the first repetition penalty.
-            environment["TORCHDYNAMO_DISABLE"] = "1"
+            environment |= _UNUSED_COMPILERS_OFF
         one_group = self.gpus[: plan.tp] if plan.pp == cluster.size == 1 else ()
         return environment | interconnect.gpu_environment() | pcie.environment(one_group)
 

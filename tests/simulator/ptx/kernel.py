@@ -56,11 +56,7 @@ class PtxKernel:
         if metadata.launch_pdl:
             found += hazards.overlaps(outcome, storages.values(), timeline.unfinished(stream))
             found += hazards.hoisted_accesses(program, outcome, self._lines_before_wait)
-        timeline.add(
-            stream,
-            timeline.Writer(self.name, outcome.regions["written"].tolist()),
-            lets_through=metadata.launch_pdl and (outcome.signalled_early or outcome.never_waited),
-        )
+        timeline.add(stream, timeline.Writer(self.name, outcome.regions["written"].tolist()))
         if found:
             raise hazards.Hazard(f"{self.name}: {'; '.join(dict.fromkeys(found))}")
 

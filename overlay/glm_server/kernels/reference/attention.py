@@ -34,12 +34,15 @@ def split_latents(
 
 
 def store_latent(cache: Tensor, slots: Tensor, latent: Tensor, rope: Tensor) -> None:
-    if cache.dtype != torch.uint8:
-        cache[slots] = torch.cat([latent, rope], dim=1).to(cache.dtype)
-        return
+    cache[slots[slots > 0]] = as_cache_rows(latent, rope, cache.dtype)[slots > 0]
+
+
+def as_cache_rows(latent: Tensor, rope: Tensor, dtype: torch.dtype) -> Tensor:
+    if dtype != torch.uint8:
+        return torch.cat([latent, rope], dim=1).to(dtype)
     codes, scales = to_fp8(latent.unflatten(1, (LATENT // FP8_GROUP, FP8_GROUP)))
     fields = codes.flatten(1), scales.flatten(1), rope.to(torch.bfloat16)
-    cache[slots] = torch.cat([field.contiguous().view(torch.uint8) for field in fields], dim=1)
+    return torch.cat([field.contiguous().view(torch.uint8) for field in fields], dim=1)
 
 
 def read_latent(cache: Tensor, slots: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ def store_index_keys(
     positions: Tensor,
 ) -> None:
     keys = layer_norm(keys.float(), (INDEX_DIM,), norm_weight, norm_bias, INDEX_NORM_EPS)
-    keys = rotate(keys, cos_sin[positions])
+    keys, slots = rotate(keys, cos_sin[positions])[slots > 0], slots[slots > 0]
     where = slots // PAGE, slots % PAGE
     if cache.dtype == torch.uint8:
         codes, scales = to_fp8(keys)

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from glm_server.checkpoint.dimensions import INDEX_DIM, LATENT, ROPE
 from glm_server.checkpoint.quant_types import QuantType
-from glm_server.kernels import reference
 from glm_server.kernels.matrix import PackedMatrix
 from glm_server.kernels.ops import Ops
+from glm_server.kernels.reference.attention import as_cache_rows
 from glm_server.kernels.reference.fp8 import to_fp8
 from glm_server.planning.geometry import FP8_ROW_BYTES, PAGE
 
@@ -102,10 +102,8 @@ def empty_latent_cache(slots: int, dtype: torch.dtype, device: torch.device | st
 
 
 def random_latent_cache(slots: int, dtype: torch.dtype, device: torch.device | str) -> Tensor:
-    cache = empty_latent_cache(slots, dtype, device)
     rows = torch.randn(slots, LATENT + ROPE, device=device)
-    reference.store_latent(cache, torch.arange(slots, device=device), *rows.split(LATENT, dim=1))
-    return cache
+    return as_cache_rows(*rows.split(LATENT, dim=1), dtype)
 
 
 def random_index_cache(pages: int, device: torch.device | str) -> Tensor:

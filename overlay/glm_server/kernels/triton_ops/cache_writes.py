@@ -1,4 +1,7 @@
-"""Writes to the two caches, each fused with the arithmetic before it. `caches` has the layouts."""
+"""Writes to the two caches, each fused with the arithmetic before it.
+
+`planning.geometry` has the layouts. Slot 0 is never written, since all padding would race for it.
+"""
 
 from __future__ import annotations
 
@@ -140,10 +143,11 @@ def split_latents_kernel(
         key_weight = tl.load(key_norm + wide)
         await_inputs(OVERLAP)
         angles = cos_sin + tl.load(positions + each, each < tokens, 0).to(tl.int64) * 64
-        row = cache + tl.load(slots + token, present, 0).to(tl.int64) * cache_stride
+        slot = tl.load(slots + token, present, 0).to(tl.int64)
         key = widen(tl.load(start + WIDTH + wide, present, 0.0))
         turned = rotate(widen(tl.load(start + WIDTH + 512 + short, present, 0.0)), angles)
-        _write_rows(row, rms_norm(key, key_weight, eps, 512), turned, present, NATIVE_FP8)
+        key = rms_norm(key, key_weight, eps, 512)
+        _write_rows(cache + slot * cache_stride, key, turned, slot > 0, NATIVE_FP8)
 
 
 @triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["slots"])
@@ -161,11 +165,11 @@ def store_latent_kernel(
 ) -> None:
     token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
     present = token < tokens
-    row = cache + tl.load(slots + token, present, 0).to(tl.int64) * cache_stride
+    slot = tl.load(slots + token, present, 0).to(tl.int64)
     wide, short = tl.arange(0, 512)[None, :], tl.arange(0, 64)[None, :]
     values = widen(tl.load(latent + token * latent_stride + wide, present, 0.0))
     turned = widen(tl.load(rope + token * rope_stride + short, present, 0.0))
-    _write_rows(row, values, turned, present, NATIVE_FP8)
+    _write_rows(cache + slot * cache_stride, values, turned, slot > 0, NATIVE_FP8)
 
 
 @triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["slots", "positions"])
@@ -197,5 +201,5 @@ def store_index_keys_kernel(
     page = cache + slot // 64 * page_stride
     if cache.dtype.element_ty == tl.uint8:
         values, scales = to_fp8(values, NATIVE_FP8)
-        tl.store((page + 64 * 128).to(tl.pointer_type(tl.float32)) + slot % 64, scales, present)
-    tl.store((page + slot % 64 * 128)[:, None] + column, values, present[:, None])
+        tl.store((page + 64 * 128).to(tl.pointer_type(tl.float32)) + slot % 64, scales, slot > 0)
+    tl.store((page + slot % 64 * 128)[:, None] + column, values, slot[:, None] > 0)

@@ -338,6 +338,7 @@ cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* out, cudaGraph_t grap
 }
 cudaError_t cudaGraphLaunch(cudaGraphExec_t handle, cudaStream_t on) {
   SharedGraph graph = *reinterpret_cast<SharedGraph*>(handle);
+  simcard_note("graph replay", "");
   Work replay = [graph] {
     for (const Work& node : graph->nodes)
       if (!node()) return false;

@@ -1,0 +1,70 @@
+"""One model on one card, with compiled kernels, against transformers.
+
+Sizes and types are constants of the kernels, so a second model would compile them all again.
+Extend this one instead.
+"""
+
+import pytest
+
+from synthetic.tiny import mixed_model
+from tests.gpu_path import traffic
+from tests.gpu_path.traffic import WITHIN_TOP_K, is_close
+from tests.support.agreement import prefill_errors
+from tests.support.simulated import cards, simulated_server
+
+pytestmark = [pytest.mark.gpu_path, pytest.mark.xdist_group("compiled")]
+SIZES = "--context=768", "--max-running-requests=8", "--chunked-prefill-size=256"
+TWO_LAYERS_IN_RAM = "--expert-ram=2MiB", "--expert-slots=2"
+
+
+@pytest.fixture(scope="module")
+def model():
+    return mixed_model(("Q4_K", "IQ2_XXS", "Q8_0"))
+
+
+@pytest.fixture(scope="module")
+def server(model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("compiled")
+    (folder / "admin").write_text("admin-77d02e\n")
+    arguments = model.write(folder / "m.gguf"), *SIZES, *TWO_LAYERS_IN_RAM, "--admin-key-file=admin"
+    variables = cards(folder, kernels="compiled", SIMCARD_FORK="0")
+    with simulated_server(folder, *arguments, key="admin-77d02e", **variables) as server:
+        yield server
+
+
+def test_prompts(server, model):
+    within, beyond = prefill_errors(server, model, lengths=(5, 17, 70, 600))
+    assert is_close(within, WITHIN_TOP_K)
+    assert is_close(beyond)
+
+
+def test_a_batch_that_shrinks_through_the_graphs(server, model):
+    replays = len(server.journal.entries("graph replay"))
+    assert is_close(traffic.shrinking_batch(server, model))
+    assert len(server.journal.entries("graph replay")) >= replays + 11
+
+
+def test_a_cached_prefix(server, model):
+    assert is_close(traffic.cached_prefix(server, model))
+
+
+def test_prompts_among_streams(server, model):
+    assert traffic.prompts_among_streams(server, model).mean() < traffic.BEYOND_TOP_K
+
+
+def test_the_overlap_scheduler_runs(server):
+    assert server.request("/get_server_info")["disable_overlap_schedule"] is False
+
+
+def test_only_the_worker_opens_a_context(server):
+    (worker,) = (it.pid for it in server.processes() if "scheduler" in it.cmdline()[0])
+    assert server.journal.entries("context") == [(worker, "0")]
+
+
+def test_the_start_warns_of_nothing(server):
+    assert "warning" not in server.log.partition("Try:")[0]
+
+
+def test_nothing_compiles_after_ready(server):
+    traffic.every_kind_of_request(server)
+    assert server.compiled_late() == []

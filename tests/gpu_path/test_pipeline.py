@@ -1,0 +1,52 @@
+"""Two stages, with an fp8 cache that is backed by RAM."""
+
+import pytest
+
+from glm_server.serving.checks.selftest import resumes_from_ram
+from glm_server.serving.client import Client
+from synthetic.tiny import mixed_model
+from tests.gpu_path import traffic
+from tests.gpu_path.traffic import WITHIN_TOP_K, is_close
+from tests.support.agreement import prefill_errors
+from tests.support.simulated import cards, simulated_server
+
+pytestmark = [pytest.mark.gpu_path, pytest.mark.xdist_group("pipeline")]
+POOL = 1024
+FLAGS = (
+    *("--pp=2", "--kv-cache-dtype=fp8", "--ram-cache=256MiB", "--max-running-requests=8"),
+    # The pool holds less than the context, and less than a chunk.
+    *("--context=2048", f"--max-total-tokens={POOL}"),
+)
+
+
+@pytest.fixture(scope="module")
+def model():
+    """Wherever the cut falls, the second stage gets its first selection from the first."""
+    return mixed_model(("Q8_0",), indexer_types=["full", "shared", "shared", "shared"])
+
+
+@pytest.fixture(scope="module")
+def server(model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pipeline")
+    with simulated_server(folder, model.write(folder / "m.gguf"), *FLAGS, **cards(folder, 2)) as it:
+        yield it
+
+
+def test_prompts(server, model):
+    within, beyond = prefill_errors(server, model)
+    assert is_close(within, WITHIN_TOP_K)
+    assert is_close(beyond)
+
+
+def test_a_batch_that_shrinks_through_the_graphs(server, model):
+    assert is_close(traffic.shrinking_batch(server, model))
+
+
+def test_a_prefix_comes_back_from_ram(server):
+    finding = resumes_from_ram(Client(server.url), POOL)
+    assert finding.status == "ok", finding
+
+
+def test_nothing_compiles_after_ready(server):
+    traffic.every_kind_of_request(server)
+    assert server.compiled_late() == []
