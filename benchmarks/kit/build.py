@@ -17,6 +17,7 @@ from glm_server.planning.sizes import format_bytes
 from synthetic.tiny import TOP_K, mixed_model, prompt
 
 _MOST_BYTES = 50 << 20
+_PACKAGES = "glm_server", "gguf"
 _LEFT_OUT = shutil.ignore_patterns(
     "__pycache__", "demo", "engine", "serving", "api", "machine", "hub", "cli"
 )
@@ -39,12 +40,16 @@ def _add_model(folder: Path) -> None:
     (folder / "expected.json").write_text(json.dumps(expected))
 
 
-def build(folder: Path, capability: int) -> None:
-    for name in "glm_server", "gguf":
+def build(folder: Path) -> None:
+    for name in _PACKAGES:
         shutil.copytree(_package(name), folder / name, ignore=_LEFT_OUT)
     for name in "run.py", "stages.py":
         shutil.copy(Path(__file__).with_name(name), folder)
     _add_model(folder)
+
+
+def _add_peers(folder: Path, capability: int) -> None:
+    folder.mkdir()
     peers.add_llama_cpp(folder / "llama.cpp.tar.xz", capability)
     peers.add_gguf_kernels(folder / "gguf_kernels.so", capability)
     shutil.copy(_package("sglang") / SPARSE_MLA, folder / "sparse_mla.py")
@@ -52,20 +57,23 @@ def build(folder: Path, capability: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser("just gpu-kit", description=__doc__)
-    parser.add_argument("--arch", choices=ARCHITECTURES, default="sm_90")
+    parser.add_argument("--peers", action="store_true", help="add llama.cpp and sglang's kernels")
+    parser.add_argument("--arch", choices=ARCHITECTURES, default="sm_90", help="of the peers")
     parser.add_argument("--out", type=Path, default=Path("dist/gpu-kit"))
     options = parser.parse_args()
     out: Path = options.out
     if out.exists() and not (out / "stages.py").exists() and (out.is_file() or any(out.iterdir())):
         raise Refusal(out, "exists, and is not a kit", "give --out a new folder")
-    if not shutil.which("cmake") or not shutil.which("c++"):
+    if options.peers and not (shutil.which("cmake") and shutil.which("c++")):
         raise Refusal("llama.cpp", "needs cmake and a C++ compiler", "apt install cmake g++")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name, "kit")
-        build(folder, ARCHITECTURES[options.arch].capability)
+        build(folder)
+        if options.peers:
+            _add_peers(folder / "peers", ARCHITECTURES[options.arch].capability)
         size = sum(path.lstat().st_size for path in folder.rglob("*"))
-        for entry in folder.iterdir():  # results that were written beside them stay
-            shutil.rmtree(out / entry.name, ignore_errors=True)
+        for part in *_PACKAGES, "peers":  # results that were written beside them stay
+            shutil.rmtree(out / part, ignore_errors=True)
         shutil.copytree(folder, out, dirs_exist_ok=True)
     over = f", which is over the {format_bytes(_MOST_BYTES)} aimed at" * (size > _MOST_BYTES)
     print(f"{out} holds {format_bytes(size)}{over}. Copy it, and there run: python3 run.py")

@@ -10,20 +10,12 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-STAGES = (
-    "logprobs",
-    "replay",
-    "llama-iq2",
-    "rank-tp8",
-    "expert-ram",
-    "llama-q4",
-    "rank-tp4",
-    "rank-tp6",
-    "kernels",
-    "selfcheck",
-)
+# These share one time limit. Each must have ended when this much of it has passed.
+FIRST = {"logprobs": 0.25, "selfcheck": 0.7, "rank-tp8": 1.0}
+LATER = "replay", "llama-iq2", "expert-ram", "llama-q4", "rank-tp4", "rank-tp6", "kernels"
 _KIT, _MOST_SECONDS = Path(__file__).resolve().parent, 8 * 60
 
 
@@ -58,19 +50,34 @@ def _run_stage(name: str, out: Path, seconds: float) -> str:
     return "stopped at its time limit" if timed_out else "FAILED" if stage.returncode else "ok"
 
 
+def _limits(names: Sequence[str], seconds: float) -> Iterator[tuple[str, float]]:
+    """Each stage, and the seconds that it has at the moment when it is asked for."""
+    for name in names:
+        if name != "first":
+            yield name, seconds
+            continue
+        start = time.monotonic()
+        for stage, share in FIRST.items():
+            yield stage, start + share * seconds - time.monotonic()
+
+
 def main() -> int:
+    known = "first", *FIRST, *LATER
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("stages", nargs="*", metavar="STAGE", help=", ".join(STAGES))
+    parser.add_argument("stages", nargs="*", metavar="STAGE", help=", ".join(known))
     parser.add_argument("--out", type=Path, default=Path("results"))
     parser.add_argument("--seconds", type=float, default=_MOST_SECONDS, help="for each stage")
     options = parser.parse_args()
-    if unknown := set(options.stages) - set(STAGES):
-        parser.error(f"no stage is called {min(unknown)}; use {', '.join(STAGES)}")
+    if unknown := set(options.stages) - set(known):
+        parser.error(f"no stage is called {min(unknown)}; use {', '.join(known)}")
+    possible = [it for it in LATER if (_KIT / "peers").exists() or not it.startswith("llama")]
+    if lacking := set(options.stages) & set(LATER) - set(possible):
+        parser.error(f"{min(lacking)} needs llama.cpp; build the kit with `just gpu-kit --peers`")
     options.out.mkdir(parents=True, exist_ok=True)
     outcomes = []
-    for name in options.stages or STAGES:
+    for name, seconds in _limits(options.stages or ["first", *possible], options.seconds):
         print(f"\n== {name}", flush=True)
-        start, outcome = time.monotonic(), _run_stage(name, options.out, options.seconds)
+        start, outcome = time.monotonic(), _run_stage(name, options.out, seconds)
         outcomes.append((f"{name:12}{time.monotonic() - start:5.0f} s  {outcome}", outcome))
         (options.out / "summary.txt").write_text("".join(f"{line}\n" for line, _ in outcomes))
     print(f"\n{(options.out / 'summary.txt').read_text()}", end="")

@@ -19,6 +19,8 @@ from glm_server.base.errors import exit_on_refusal
 from glm_server.checkpoint.model import open_model
 from glm_server.kernels.ops import Kind, load_ops
 from glm_server.kernels.tools.graphs import capture
+from glm_server.kernels.tools.offline.compiler import compile_ahead
+from glm_server.kernels.triton_ops.launch import recording, target_of
 from glm_server.model.bench.settings import Settings
 from glm_server.model.decoder import Decoder
 from glm_server.model.loading import Loader
@@ -26,6 +28,7 @@ from glm_server.model.paged_cache import PagedCache
 from glm_server.model.scoring import logits_of, next_token_logprobs
 
 _KIT = Path(__file__).resolve().parent
+_PEERS = _KIT / "peers"
 _ON_GPU = torch.cuda.is_available()
 _DEVICE = torch.device("cuda:0" if _ON_GPU else "cpu")
 # Medians of bf16's error where a token sees every key, and where rounding can flip a selection.
@@ -39,10 +42,14 @@ def _tiny(kind: Kind, dtype: torch.dtype) -> Decoder:
 def _errors(kind: Kind, dtype: torch.dtype, prompts: int) -> tuple[list[float], list[float]]:
     expected, decoder = json.loads((_KIT / "expected.json").read_text()), _tiny(kind, dtype)
     topk = decoder.layers[0].config.index_topk
-    found = next_token_logprobs(decoder, expected["prompts"][:prompts], 24 if _ON_GPU else 1)
+    run = partial(next_token_logprobs, decoder, expected["prompts"][:prompts], 24 if _ON_GPU else 1)
+    if _ON_GPU and kind == "triton":  # on every core, instead of one by one as they are launched
+        with recording(target := target_of(_DEVICE)) as launches:
+            run()
+        compile_ahead(launches, target.capability)
     errors = [
         (torch.tensor(ours) - torch.tensor(theirs)).abs().nan_to_num(torch.inf).tolist()
-        for ours, theirs in zip(found, expected["logprobs"], strict=False)
+        for ours, theirs in zip(run(), expected["logprobs"], strict=False)
     ]
     return [e for row in errors for e in row[:topk]], [e for row in errors for e in row[topk:]]
 
@@ -92,6 +99,12 @@ def replay(out: Path) -> bool:
     return passed
 
 
+def _has_peers() -> bool:
+    if not _PEERS.exists():
+        print("This kit was built without --peers, so ours is timed alone.")
+    return _PEERS.exists()
+
+
 def bench_model(settings: Settings, out: Path) -> bool:
     from glm_server.model.bench.run import run_benchmark
 
@@ -101,8 +114,8 @@ def bench_model(settings: Settings, out: Path) -> bool:
     libraries = Path(torch.__file__).parents[1] / "nvidia/cu13/lib"
     os.environ["LD_LIBRARY_PATH"] = f"{os.environ.get('LD_LIBRARY_PATH', _KIT)}:{libraries}"
     with tempfile.TemporaryDirectory() as programs:
-        if settings.tp == 1:
-            shutil.unpack_archive(_KIT / "llama.cpp.tar.xz", programs)
+        if settings.tp == 1 and _has_peers():
+            shutil.unpack_archive(_PEERS / "llama.cpp.tar.xz", programs)
             settings = replace(settings, llama_cpp=Path(programs))
         return bool(run_benchmark(replace(settings, out=out)).results)
 
@@ -110,7 +123,8 @@ def bench_model(settings: Settings, out: Path) -> bool:
 def bench_kernels(out: Path) -> bool:
     from glm_server.kernels.tools.bench.run import run_benchmark
 
-    return bool(run_benchmark([8], out, _KIT / "gguf_kernels.so", _KIT / "sparse_mla.py"))
+    peers = (_PEERS / "gguf_kernels.so", _PEERS / "sparse_mla.py") if _has_peers() else ()
+    return bool(run_benchmark([8], out, *peers))
 
 
 def selfcheck(out: Path) -> bool:

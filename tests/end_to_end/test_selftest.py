@@ -48,7 +48,7 @@ def test_selftest_passes_and_writes_its_report(tmp_path):
             ["template"],
         ),
         (
-            ["MODEL", "--tp=4", "--hosts=127.0.0.1,127.0.0.2", "--cluster-interface=lo"],
+            ["MODEL", "--tp=2", "--pp=2", "--hosts=127.0.0.1,127.0.0.2", "--cluster-interface=lo"],
             ["--tp=2 --pp=1"],
             ["hosts"],
         ),

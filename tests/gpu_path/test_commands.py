@@ -79,7 +79,7 @@ def test_a_server_uses_the_pcie_all_reduce_that_doctor_proved(tmp_path, monkeypa
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     pcie.remember(visible_gpus())
-    model = mixed_model(("Q8_0",))
+    model = mixed_model(("Q4_K", "IQ2_XXS", "Q8_0"))
     with simulated_server(tmp_path, model.write(tmp_path / "m.gguf"), *SMALL, **variables) as it:
         assert traffic.is_close(traffic.shrinking_batch(it, model))
         assert "warning" not in it.log.partition("Try:")[0]

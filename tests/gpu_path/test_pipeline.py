@@ -22,7 +22,9 @@ FLAGS = (
 @pytest.fixture(scope="module")
 def model():
     """Wherever the cut falls, the second stage gets its first selection from the first."""
-    return mixed_model(("Q8_0",), indexer_types=["full", "shared", "shared", "shared"])
+    return mixed_model(
+        ("Q4_K", "IQ2_XXS", "Q8_0"), indexer_types=["full", "shared", "shared", "shared"]
+    )
 
 
 @pytest.fixture(scope="module")

@@ -44,7 +44,7 @@ def test_stored_rows_read_back(ops, device, cache_dtype, tokens):
 
 
 def test_fp8_rows_round_as_torch_does(triton_ops, device):
-    cache = samples.empty_latent_cache(1, FP8, device)
+    cache = samples.empty_latent_cache(2, FP8, device)
     values = oracles.e4m3_values(torch.arange(127)).float()
     halfway = (values[1:] + values[:-1]) / 2
     groups = [
@@ -53,10 +53,10 @@ def test_fp8_rows_round_as_torch_does(triton_ops, device):
     ]
     row = torch.cat(groups)[None]
     triton_ops.store_latent(
-        cache, torch.zeros(1, device=device).long(), row.to(device), row[:, :64].to(device)
+        cache, torch.ones(1, device=device).long(), row.to(device), row[:, :64].to(device)
     )
-    scales = cache[:, 512:528].view(torch.float32).cpu().repeat_interleave(128, 1)
-    assert torch.equal(cache[:, :512].cpu(), (row / scales).to(torch.float8_e4m3fn).view(FP8))
+    scales = cache[1:, 512:528].view(torch.float32).cpu().repeat_interleave(128, 1)
+    assert torch.equal(cache[1:, :512].cpu(), (row / scales).to(torch.float8_e4m3fn).view(FP8))
 
 
 @both_caches

@@ -3,64 +3,38 @@
 import errno
 import json
 import os
-import platform
 import shutil
-import struct
 import subprocess
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from glm_server.machine import pcie, toolchain
-from glm_server.machine.doctor import all_reduce, cuda, environment, examination
+from glm_server.machine import pcie, service, toolchain
+from glm_server.machine.doctor import collectives, cuda, environment, examination, ranks
 from glm_server.machine.doctor.finding import Finding
 from glm_server.machine.gpus import Gpu
+from tests.simulator.host import (
+    BRIDGE,
+    LIBRARIES,
+    VERSION,
+    Link,
+    address_of,
+    config_space,
+    healthy_files,
+    write_tree,
+)
 from tests.support.servers import run_cli
 
-VERSION = "NVRM version: NVIDIA UNIX Open Kernel Module for x86_64  580.95.05  Release Build\n"
-BRIDGE, LIBRARIES = "sys/devices/pci0000:00/0000:00:01.0", f"usr/lib/{platform.machine()}-linux-gnu"
-CARD = f"{BRIDGE}/0000:01:00.0"
-XID = "4,90,{}000000,-;NVRM: Xid (PCI:0000:01:00): {}, pid=1, name=python\n"
-
-
-def config_space(acs_control):
-    # Error reporting comes first, and links to ACS.
-    space = bytearray(4096)
-    struct.pack_into("<HH", space, 0x100, 0x0001, 0x148 << 4 | 1)
-    struct.pack_into("<4H", space, 0x148, 0x000D, 1, 0x5F, acs_control)
-    return bytes(space)
-
-
-def link(target):
-    return SimpleNamespace(target=target)
-
-
-HEALTHY = {
-    "proc/driver/nvidia/version": VERSION,
-    # The nodes stand in as links to /dev/null, whose major is 1.
-    "proc/devices": "Character devices:\n  1 nvidia\n  1 nvidia-uvm\n\nBlock devices:\n  8 sd\n",
+CARD = f"{BRIDGE}/{address_of(0)}"
+XID = "4,90,{}000000,-;NVRM: Xid (PCI:0000:e1:00): {}, pid=1, name=python\n"
+HEALTHY = healthy_files(2) | {
     "proc/uptime": "200000.00 1.00",
     "proc/self/limits": "Max locked memory         unlimited            unlimited            bytes",
-    "sys/module/nvidia_uvm/parameters/uvm_disable_hmm": "Y\n",
     "dev/kmsg": XID.format(5, 79),  # days ago
     "dev/shm/file": "",
-    **{
-        f"dev/{node}": link("/dev/null")
-        for node in ("nvidiactl", "nvidia0", "nvidia1", "nvidia-uvm")
-    },
-    f"{LIBRARIES}/libcuda.so.1": link("libcuda.so.580.95.05"),
-    **{f"{LIBRARIES}/libcuda.so.{version}": "" for version in ("580.95.05", "580.95.06", "580.9")},
-    f"{BRIDGE}/config": config_space(0x01),
+    **{f"{LIBRARIES}/libcuda.so.{version}": "" for version in ("580.95.06", "580.9")},
 }
-for address in ("0000:01:00.0", "0000:02:00.0"):
-    HEALTHY |= {
-        f"sys/bus/pci/devices/{address}": link(f"../../../../{BRIDGE}/{address}"),
-        f"{BRIDGE}/{address}/vendor": "0x10de\n",
-        f"{BRIDGE}/{address}/class": "0x030000\n",
-        f"{BRIDGE}/{address}/driver": link("drivers/nvidia"),
-        f"{BRIDGE}/{address}/iommu_group/type": "identity\n",
-    }
 
 
 @pytest.fixture
@@ -71,13 +45,7 @@ def examine(tmp_path, monkeypatch):
         monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
 
     def run(changes=None, cu_init=0, capability=(12, 0)):
-        for name, content in (HEALTHY | (changes or {})).items():
-            path = tmp_path / "root" / name
-            path.parent.mkdir(parents=True, exist_ok=True)
-            if isinstance(content, SimpleNamespace):
-                path.symlink_to(content.target)
-            elif content is not None:
-                path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        write_tree(tmp_path / "root", HEALTHY | (changes or {}))
         stand_in_libcuda(cu_init)
         monkeypatch.setattr(
             examination, "visible_gpus", lambda: [Gpu(0, "", "RTX", capability, 1, 1)]
@@ -100,7 +68,7 @@ def test_a_healthy_host(examine):
         (
             {
                 "proc/driver/nvidia/version": VERSION.replace("580.95.05", "580.9"),
-                f"{LIBRARIES}/libcuda.so.1": link("libcuda.so.580.9"),
+                f"{LIBRARIES}/libcuda.so.1": Link("libcuda.so.580.9"),
             },
             "driver",
             "fail",
@@ -113,20 +81,20 @@ def test_a_healthy_host(examine):
             "proprietary",
         ),
         (
-            {f"{LIBRARIES}/libcuda.so.1": link("libcuda.so.580.95.06")},
+            {f"{LIBRARIES}/libcuda.so.1": Link("libcuda.so.580.95.06")},
             "user space",
             "fail",
             "580.95.06",
         ),
         ({f"{LIBRARIES}/libcuda.so.1": None}, "user space", "fail", "not installed"),
-        ({f"{CARD}/driver": link("drivers/vfio-pci")}, "cards", "warn", "vfio-pci holds"),
+        ({f"{CARD}/driver": Link("drivers/vfio-pci")}, "cards", "warn", "vfio-pci holds"),
         ({"dev/nvidia-uvm": None}, "device nodes", "fail", "missing"),
         ({"dev/nvidia1": ""}, "device nodes", "fail", "empty file"),
         ({"proc/devices": "  1 nvidia\n510 nvidia-uvm\n"}, "device nodes", "fail", "stale major 1"),
         ({"sys/module/nvidia_uvm/parameters/uvm_disable_hmm": "N"}, "hmm", "fail", "on;"),
         ({"sys/module/nvidia_uvm/parameters/uvm_disable_hmm": None}, "hmm", "fail", "not loaded"),
         ({f"{CARD}/iommu_group/type": "DMA-FQ"}, "iommu", "warn", "translates"),
-        ({f"{BRIDGE}/config": config_space(0x1D)}, "acs", "warn", "0000:00:01.0"),
+        ({f"{BRIDGE}/config": config_space(0x1D)}, "acs", "warn", "0000:e0:01.0"),
         ({"dev/kmsg": XID.format(199_000, 79)}, "xid errors", "fail", "Xid 79"),
         ({"dev/kmsg": XID.format(199_000, 31)}, "xid errors", "warn", "Xid 31"),
         (
@@ -196,12 +164,40 @@ def test_the_all_reduce_passes_and_is_bounded():
     assert cuda.check_all_reduce(2, "gloo", seconds=0.01).detail == "no answer in 0.01 s"
 
 
-def test_the_all_reduce_notices_wrong_data(monkeypatch, tmp_path):
+@pytest.mark.parametrize(
+    ("collective", "phrase"),
+    [
+        ("all_reduce", "wrong sum"),
+        ("all_gather_single", "all-gather"),
+        ("all_to_all_single", "all-to-all"),
+    ],
+)
+def test_wrong_data_is_noticed(monkeypatch, tmp_path, collective, phrase):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setattr(torch.distributed, "all_reduce", lambda values: values[-1].add_(1))
-    with pytest.raises(RuntimeError, match="wrong sum"):
-        all_reduce._run_rank(0, all_reduce.check_sums, "gloo", 1, str(tmp_path))
+    monkeypatch.setattr(torch.distributed, collective, lambda values, *_: values[-1].add_(1))
+    with pytest.raises(RuntimeError, match=phrase):
+        ranks._run_rank(0, collectives.check_collectives, "gloo", 1, str(tmp_path))
     torch.distributed.destroy_process_group()
+
+
+def test_a_check_by_hand_gets_the_settings_of_the_service(tmp_path, monkeypatch):
+    (script := tmp_path / "current").write_text(
+        "#!/bin/sh\n# it's made by the playbook\n"
+        "export NCCL_P2P_LEVEL=SYS\nexport NCCL_DEBUG=INFO\nexport HF_TOKEN=secret\n"
+        "export NOTE='two lines\nexport NCCL_P2P_DISABLE=1'\n"
+        "exec glm-server serve export NCCL_ALGO=Ring\n"
+    )
+    given = {service.SCRIPT_VARIABLE: str(script), "NCCL_DEBUG": "WARN"}
+    monkeypatch.setattr(os, "environ", dict(given))
+    service.adopt_gpu_variables()
+    assert os.environ == given | {"NCCL_P2P_LEVEL": "SYS"}
+
+
+def test_the_ranks_of_a_check_get_the_settings_of_a_server(monkeypatch):
+    given = {}
+    monkeypatch.setattr(cuda, "run_bounded", lambda *it: given.update(it[2]) or (True, ""))
+    cuda.check_all_reduce(2)
+    assert given["NCCL_CUMEM_ENABLE"] == given["NCCL_CUMEM_HOST_ENABLE"] == "0"
 
 
 _FLASHINFER = """
@@ -211,7 +207,8 @@ real = distributed.all_reduce
 distributed.all_reduce = lambda values: time.sleep({nccl}) or real(values)
 
 class PcieIpcAllReduceWorkspace:
-    def __init__(self, group, max_numel): pass
+    def __init__(self, group, max_numel, tune_batches): pass
+    def tune(self, *_, **__): pass
     def rebind_stream(self): pass
     def all_reduce(self, values):
         time.sleep({pcie})

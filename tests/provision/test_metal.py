@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -122,7 +123,9 @@ def test_a_broken_upgrade_rolls_back_at_its_first_failure(rig, tmp_path):
         glm_server_device="cuda",
         glm_server_arguments=[*rig.variables["glm_server_arguments"], "--mtp"],
     )
-    assert rig.host("cat /opt/glm-server/releases/*/passed-*") == "doctor\nselftest --mtp"
+    doctor, selftest = rig.host("cat /opt/glm-server/releases/*/passed-*").splitlines()
+    assert doctor == "doctor"
+    assert re.fullmatch(r"selftest .*--device cuda .*--mtp", selftest)
     assert rig.host("journalctl -u glm-server | grep -c 'broken!'") == "1"
     assert answers(key_of(rig))
     rig.host("test ! -e /root/alerts")

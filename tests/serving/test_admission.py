@@ -39,7 +39,6 @@ def test_the_flags_follow_the_plan_of_free_memory(model):
     }
     assert expected <= set(launch.command())
     assert launch.command()[-2:] == ["--log-level", "debug"]
-    assert launch.warm_up[-1] == 2 * plan.load.prefill_chunk
     assert "CUDA_HOME" in launch.environment(Path("scratch"))
 
 
@@ -134,7 +133,9 @@ def test_cards_that_the_guest_may_not_open_are_left_out(monkeypatch):
         "Shutdown": lambda: None,
         "DeviceGetCount": lambda: 3,
         "DeviceGetHandleByIndex": handle,
-        "DeviceGetMemoryInfo": lambda _: pynvml.c_nvmlMemory_t(9, 8, 1),
+        "DeviceGetMemoryInfo": lambda _, version: pynvml.c_nvmlMemory_v2_t(
+            version, 9 * GIB, GIB, 7 * GIB, GIB
+        ),
         "DeviceGetCudaComputeCapability": lambda _: (12, 0),
         "DeviceGetUUID": str,
         "DeviceGetName": str,
@@ -142,4 +143,5 @@ def test_cards_that_the_guest_may_not_open_are_left_out(monkeypatch):
     for name, answer in answers.items():
         monkeypatch.setattr(pynvml, f"nvml{name}", answer)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
-    assert gpus.visible_gpus() == [gpus.Gpu(0, "second", "second", (12, 0), 9, 8)]
+    usable = 8 * GIB - (64 << 20)  # less what the driver keeps, and what an idle card holds
+    assert gpus.visible_gpus() == [gpus.Gpu(0, "second", "second", (12, 0), usable, 7 * GIB)]

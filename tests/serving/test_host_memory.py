@@ -9,6 +9,7 @@ from glm_server.planning.budget import Workload
 from glm_server.planning.plan import make_plan
 from glm_server.planning.sizes import GIB
 from glm_server.serving import host_memory
+from glm_server.serving.settings import Settings
 
 
 @pytest.fixture(scope="module")
@@ -20,8 +21,7 @@ def plan(hollow):
     ("ram", "tier", "memlock", "status", "phrase"),
     [
         (Ram(128 * GIB, 120 * GIB), 0, -1, None, None),
-        (Ram(128 * GIB, 120 * GIB), 0, 48 * GIB, None, None),
-        (Ram(128 * GIB, 120 * GIB), 0, 8 << 20, 2, "memlock allows 8.0 MiB"),
+        (Ram(128 * GIB, 120 * GIB), 0, 8 << 20, None, None),  # CUDA pins past this limit
         (Ram(128 * GIB, 120 * GIB), 32 * GIB, -1, 2, "and --ram-cache"),
         (Ram(100 * GIB, 99 * GIB, is_limited=True), 0, -1, 2, "cgroup is limited to 100.0 GiB"),
         (Ram(128 * GIB, 20 * GIB), 0, -1, 75, "would fit"),
@@ -38,10 +38,14 @@ def test_what_is_pinned_must_have_room(plan, monkeypatch, ram, tier, memlock, st
     assert refusal.value.exit_status == status
 
 
-def test_we_keep_free_what_sglang_does(sglang_plugin):
-    from sglang.srt.mem_cache.pool_host.base import HICACHE_HOST_MEMORY_RESERVE_BYTES
+def test_no_rank_checks_the_ram_cache_against_what_its_peers_left(sglang_plugin, monkeypatch):
+    from sglang.srt.mem_cache.pool_host import base
 
-    assert host_memory._KEPT_FREE == HICACHE_HOST_MEMORY_RESERVE_BYTES
+    from glm_server.engine import machine
+
+    assert base.host_memory_budget_bytes() < usable_ram().total
+    monkeypatch.setattr(machine, "handed_over", lambda: Settings(ram_cache="1GiB"))
+    assert base.host_memory_budget_bytes() > usable_ram().total
 
 
 def test_a_limit_above_this_cgroup_counts_and_the_page_cache_does_not(tmp_path):

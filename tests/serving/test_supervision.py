@@ -16,7 +16,10 @@ import pytest
 from glm_server.serving.client import Client
 from glm_server.serving.settings import Settings
 from glm_server.serving.supervisor import Supervisor
+from glm_server.serving.warm_up import WarmUp
 from tests.support.servers import free_port, probe_environment, run_cli, serving, wait_until
+
+WARM_UP = WarmUp(8192, 128, 2048, compiles=False)
 
 
 @pytest.fixture
@@ -157,8 +160,35 @@ def test_a_start_that_does_not_finish(tmp_path, systemd, monkeypatch, engine, st
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     client = Client(f"http://127.0.0.1:{free_port()}")
     command = [sys.executable, "-c", f"import time\nfrom glm_server.base.status import *\n{engine}"]
-    assert (
-        Supervisor(client, Settings(start_timeout=3), [8], "", None).run(command, {}, tmp_path)
-        == status
-    )
+    supervisor = Supervisor(client, Settings(start_timeout=3), WARM_UP, "", None)
+    assert supervisor.run(command, {}, tmp_path) == status
+    wait_until(lambda: line in "".join(systemd[1]), 5, line)
+
+
+_ANSWERING_ENGINE = """
+import http.server, sys
+port, statuses = int(sys.argv[1]), map(int, sys.argv[2:])
+
+class Engine(http.server.BaseHTTPRequestHandler):
+    def do_GET(self, status=200, body=b"{}"):
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(body)
+    def do_POST(self):
+        self.rfile.read(int(self.headers["Content-Length"]))
+        self.do_GET(next(statuses), b"its own words")
+
+http.server.HTTPServer(("127.0.0.1", port), Engine).serve_forever()
+"""
+
+
+@pytest.mark.parametrize("answers", [["400"], ["503", "503", "401"]])
+def test_an_answer_that_cannot_change_ends_the_start(tmp_path, systemd, monkeypatch, answers):
+    monkeypatch.setenv("NOTIFY_SOCKET", systemd[0])
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    port = free_port()
+    command = [sys.executable, "-c", _ANSWERING_ENGINE, str(port), *answers]
+    supervisor = Supervisor(Client(f"http://127.0.0.1:{port}"), Settings(), WARM_UP, "", None)
+    assert supervisor.run(command, {}, tmp_path) == 1
+    line = f"HTTP {answers[-1]} its own words"
     wait_until(lambda: line in "".join(systemd[1]), 5, line)

@@ -1,5 +1,6 @@
 """The warm-up's requests, and the kernels that they reach at GLM-5.2's sizes."""
 
+import itertools
 import random
 from dataclasses import replace
 
@@ -66,7 +67,7 @@ def random_steps(chunk, requests, context, count):
             range(1, total), min(draw.choice([0, 0, 1, 5, 90]), total - 1, requests - 1)
         )
         ends = [0, *sorted(cuts), total]
-        counts = [end - start for start, end in zip(ends, ends[1:], strict=False)]
+        counts = [end - start for start, end in itertools.pairwise(ends)]
         yield [(n, n + draw.choice([0, 64, 4096, context // 2, context - chunk])) for n in counts]
 
 

@@ -114,7 +114,7 @@ class Ops(Protocol):
         """
 
     def store_latent(self, cache: Tensor, slots: Tensor, latent: Tensor, rope: Tensor) -> None:
-        """Write [T, 512] and [T, 64] to the attention cache. Slot 0 marks padding, and is skipped."""
+        """Write [T, 512] and [T, 64] to the attention cache. Slot 0 is padding, and skipped."""
 
     def store_index_keys(
         self,
@@ -126,7 +126,7 @@ class Ops(Protocol):
         cos_sin: Tensor,
         positions: Tensor,
     ) -> None:
-        """LayerNorm [T, 128], rotate its first 64 in interleaved pairs, and write it, but not to slot 0."""
+        """LayerNorm [T, 128], rotate its first 64 in interleaved pairs, and write it likewise."""
 
     def select_keys(
         self,

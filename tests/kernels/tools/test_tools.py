@@ -15,8 +15,9 @@ from glm_server.checkpoint.quant_types import QUANT_TYPES
 def test_the_self_check_reports_a_wrong_kernel(triton_ops, device, monkeypatch, fault):
     from glm_server.kernels.tools import selfcheck, selfcheck_cases
 
-    case = next(case for case in selfcheck_cases.all_cases(device) if case.name == "linear F32")
-    monkeypatch.setattr(selfcheck, "all_cases", lambda device: [case])
+    cases = selfcheck_cases.all_cases(device, selfcheck_cases.SMALL_SIZES)
+    case = next(case for case in cases if case.name == "linear F32")
+    monkeypatch.setattr(selfcheck, "all_cases", lambda *_: [case])
     right = triton_ops.linear
     monkeypatch.setattr(triton_ops, "linear", lambda x, parts: fault(right(x, parts)))
     assert [(check.name, check.passed) for check in selfcheck.run_checks(device)] == [
@@ -90,7 +91,9 @@ def test_a_broken_file_of_tiles_is_refused(triton_ops, tiles_file, text):
         tile_in_use(triton_ops, "mine")
 
 
-def test_tuning_passes_over_a_fast_but_wrong_tile(triton_ops, device, tiles_file):
+def test_tuning_passes_over_a_wrong_tile_and_one_that_cannot_be_launched(
+    triton_ops, device, tiles_file
+):
     from glm_server.kernels.tools.bench.tune import fastest
     from glm_server.kernels.tools.bench.workloads import Workload
 
@@ -98,6 +101,8 @@ def test_tuning_passes_over_a_fast_but_wrong_tile(triton_ops, device, tiles_file
         return tile_in_use(triton_ops, "mine")
 
     def time(workload):
+        if tile().repeats == 2 and tile().split:
+            raise RuntimeError("Triton Error [CUDA]: invalid argument")
         return 1 if tile().stages == 4 else 2 if (tile().stages, tile().repeats) == (3, 2) else 3
 
     workload = Workload("dense", 3, [tile], lambda: float(tile().stages == 4), 0)

@@ -103,7 +103,7 @@ def empty_latent_cache(slots: int, dtype: torch.dtype, device: torch.device | st
 
 def random_latent_cache(slots: int, dtype: torch.dtype, device: torch.device | str) -> Tensor:
     rows = torch.randn(slots, LATENT + ROPE, device=device)
-    return as_cache_rows(*rows.split(LATENT, dim=1), dtype)
+    return as_cache_rows(rows[:, :LATENT], rows[:, LATENT:], dtype)
 
 
 def random_index_cache(pages: int, device: torch.device | str) -> Tensor:

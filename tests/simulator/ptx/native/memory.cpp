@@ -169,6 +169,7 @@ template <class T, bool SHARED, class F> void atomic(Warp& w, Instr& i, u32 mask
 
 // Triton and LLVM spell the same modifiers in different orders.
 template <class T, class F> void atomics(const string& what, F) {
+  define("atom.shared" + what, atomic<T, true, F>);
   for (string order : {".relaxed", ".acq_rel"})
     for (string scope : {".cta", ".gpu", ".sys"}) {
       define("atom.global" + scope + order + what, atomic<T, false, F>);
