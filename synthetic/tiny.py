@@ -19,6 +19,9 @@ from synthetic.gguf_writer import gguf_metadata, gguf_tensors, write_gguf
 from synthetic.tokenizer import build_tokenizer
 
 TOP_K = 16
+# For checks in bf16, where rounding flips a few choices. Among this many, that moves a logprob by
+# a median of 0.07, and a wrong selection moves it by 0.6. Among 16 it is 0.45 against 0.95.
+WIDE_TOP_K = 128
 VOCABULARY = 520  # sglang pads it, unevenly across two ranks
 
 

@@ -14,7 +14,7 @@ from glm_server.base.errors import Refusal, exit_on_refusal
 from glm_server.kernels.tools.bench.peers import SPARSE_MLA
 from glm_server.kernels.tools.offline.architectures import ARCHITECTURES
 from glm_server.planning.sizes import format_bytes
-from synthetic.tiny import TOP_K, mixed_model, prompt
+from synthetic.tiny import WIDE_TOP_K, mixed_model, prompt
 
 _MOST_BYTES = 50 << 20
 _PACKAGES = "glm_server", "gguf"
@@ -32,9 +32,9 @@ def _package(name: str) -> Path:
 def _add_model(folder: Path) -> None:
     """A model with tensors of many types, and what transformers makes of the same weights."""
     types = "Q8_0", "IQ2_XXS", "Q4_K", "IQ3_XXS", "Q5_K", "IQ4_XS", "Q6_K", "IQ1_M", "Q2_K"
-    tiny = mixed_model(types)
+    tiny = mixed_model(types, index_topk=WIDE_TOP_K)
     tiny.write(folder / "tiny.gguf")
-    prompts = [prompt(length) for length in (5, TOP_K + 1, 70, 200, 700)]
+    prompts = [prompt(length) for length in (5, 70, 200, 400, 700)]
     logprobs = [tiny.logprobs(ids).tolist() for ids in prompts]
     expected = {"version": 1, "prompts": prompts, "logprobs": logprobs}
     (folder / "expected.json").write_text(json.dumps(expected))

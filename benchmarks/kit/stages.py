@@ -31,9 +31,8 @@ _KIT = Path(__file__).resolve().parent
 _PEERS = _KIT / "peers"
 _ON_GPU = torch.cuda.is_available()
 _DEVICE = torch.device("cuda:0" if _ON_GPU else "cpu")
-_WITHIN_TOP_K = 0.08  # the median of bf16's error, where a token sees every key
-# Beyond, rounding flips selections, and more so in longer prompts. The reference shows how much.
-_BEYOND_TOP_K_OVER_REFERENCE = 1.25
+# Medians of bf16's error where a token sees every key, and where rounding can flip a selection.
+_WITHIN_TOP_K, _BEYOND_TOP_K = 0.08, 0.20
 
 
 def _tiny(kind: Kind, dtype: torch.dtype) -> Decoder:
@@ -59,17 +58,13 @@ def logprobs(out: Path) -> bool:
     within, beyond = _errors("torch", torch.float32, 5)
     exact = statistics.mean(error < 1e-3 for error in within + beyond)
     print(f"torch, float32: {exact:.1%} of logprobs within 0.001 of transformers")
-    medians = {}
+    passed = exact >= 0.99
     kind: Kind
     for kind in "torch", "triton":
-        near, far = map(statistics.median, _errors(kind, torch.bfloat16, 5 if _ON_GPU else 3))
-        print(f"{kind}, bfloat16: median {near:.3f} within top-k, {far:.3f} beyond")
-        medians[kind] = near, far
-    return (
-        exact >= 0.99
-        and all(near < _WITHIN_TOP_K for near, _ in medians.values())
-        and medians["triton"][1] < _BEYOND_TOP_K_OVER_REFERENCE * medians["torch"][1]
-    )
+        medians = list(map(statistics.median, _errors(kind, torch.bfloat16, 5 if _ON_GPU else 3)))
+        print(f"{kind}, bfloat16: median {medians[0]:.3f} within top-k, {medians[1]:.3f} beyond")
+        passed &= medians[0] < _WITHIN_TOP_K and medians[1] < _BEYOND_TOP_K
+    return passed
 
 
 def _replay_equals_eager(decoder: Decoder, batch: int, cache_dtype: torch.dtype) -> bool:

@@ -5,13 +5,12 @@ import json
 import pytest
 
 from glm_server.machine import pcie
-from synthetic.tiny import mixed_model
 from tests.gpu_path import traffic
 from tests.support.servers import assert_refused, free_port, run_cli
 from tests.support.simulated import Journal, cards, simulated_server
 
 pytestmark = pytest.mark.gpu_path
-SMALL = "--context=256", "--max-running-requests=4", "--chunked-prefill-size=128"
+SMALL = "--context=512", "--max-running-requests=4", "--chunked-prefill-size=128"
 # As the playbook writes them into the service's script.
 SERVICE = (
     *("--api-key-file=/etc/glm-server/api-key", "--extra-key-file=/etc/glm-server/keys"),
@@ -79,7 +78,7 @@ def test_a_server_uses_the_pcie_all_reduce_that_doctor_proved(tmp_path, monkeypa
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     pcie.remember(visible_gpus())
-    model = mixed_model(("Q4_K", "IQ2_XXS", "Q8_0"))
+    model = traffic.small_model()
     with simulated_server(tmp_path, model.write(tmp_path / "m.gguf"), *SMALL, **variables) as it:
         assert traffic.is_close(traffic.shrinking_batch(it, model))
         assert "warning" not in it.log.partition("Try:")[0]

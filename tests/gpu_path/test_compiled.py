@@ -6,7 +6,6 @@ Extend this one instead.
 
 import pytest
 
-from synthetic.tiny import mixed_model
 from tests.gpu_path import traffic
 from tests.gpu_path.traffic import WITHIN_TOP_K, is_close
 from tests.support.agreement import prefill_errors
@@ -19,7 +18,7 @@ TWO_LAYERS_IN_RAM = "--expert-ram=2MiB", "--expert-slots=2"
 
 @pytest.fixture(scope="module")
 def model():
-    return mixed_model(("Q4_K", "IQ2_XXS", "Q8_0"))
+    return traffic.small_model()
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +32,7 @@ def server(model, tmp_path_factory):
 
 
 def test_prompts(server, model):
-    within, beyond = prefill_errors(server, model, lengths=(5, 17, 70, 600))
+    within, beyond = prefill_errors(server, model, traffic.LENGTHS)
     assert is_close(within, WITHIN_TOP_K)
     assert is_close(beyond)
 

@@ -4,7 +4,6 @@ import pytest
 
 from glm_server.serving.checks.selftest import resumes_from_ram
 from glm_server.serving.client import Client
-from synthetic.tiny import mixed_model
 from tests.gpu_path import traffic
 from tests.gpu_path.traffic import WITHIN_TOP_K, is_close
 from tests.support.agreement import prefill_errors
@@ -22,9 +21,7 @@ FLAGS = (
 @pytest.fixture(scope="module")
 def model():
     """Wherever the cut falls, the second stage gets its first selection from the first."""
-    return mixed_model(
-        ("Q4_K", "IQ2_XXS", "Q8_0"), indexer_types=["full", "shared", "shared", "shared"]
-    )
+    return traffic.small_model(indexer_types=["full", "shared", "shared", "shared"])
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +32,7 @@ def server(model, tmp_path_factory):
 
 
 def test_prompts(server, model):
-    within, beyond = prefill_errors(server, model)
+    within, beyond = prefill_errors(server, model, traffic.LENGTHS)
     assert is_close(within, WITHIN_TOP_K)
     assert is_close(beyond)
 

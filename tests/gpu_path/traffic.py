@@ -7,13 +7,17 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import torch
 
+from synthetic.tiny import WIDE_TOP_K, mixed_model
 from tests.support.agreement import decode_errors
 
-# Medians of bf16's error. Past top-k, rounding also flips some choices; dense attention is off
-# by 0.5 there.
-WITHIN_TOP_K, BEYOND_TOP_K = 0.08, 0.3
+WITHIN_TOP_K, BEYOND_TOP_K = 0.08, 0.2  # medians of bf16's error
+LENGTHS = 5, 17, WIDE_TOP_K + 1, 600
 _HELLO = {"model": "glm-5", "messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 4}
 _TOOL = {"name": "f", "strict": True, "parameters": {"type": "object", "properties": {}}}
+
+
+def small_model(**changes):
+    return mixed_model(("Q4_K", "IQ2_XXS", "Q8_0"), index_topk=WIDE_TOP_K, **changes)
 
 
 def prompt(length, seed=0):
@@ -26,7 +30,7 @@ def is_close(errors, bound=BEYOND_TOP_K):
 
 def shrinking_batch(server, oracle):
     """Through several graphs, padded and not, and across the end of a page."""
-    prompts = [prompt(length, seed=1) for length in (3, 14, 61, 62, 126)]
+    prompts = [prompt(length, seed=1) for length in (3, 14, 61, 126, 254)]
     samplings = [
         {"temperature": 0, "max_new_tokens": n, "ignore_eos": True} for n in (3, 12, 6, 9, 8)
     ]

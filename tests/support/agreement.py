@@ -14,14 +14,14 @@ EXACT = 1e-3
 def prefill_errors(server, tiny, lengths=(5, TOP_K + 1, 70, 200)):
     """Errors at positions that see every key, and at those that see a selection."""
     prompts = [prompt(length) for length in lengths]
-    within, beyond = [], []
+    within, beyond, top_k = [], [], tiny.oracle.config.index_topk
     for ids, reply in zip(prompts, server.generate(prompts, 1, score_from=0), strict=True):
         served = torch.tensor(
             [entry[0] for entry in reply["meta_info"]["input_token_logprobs"][1:]]
         )
         errors = (served - tiny.logprobs(ids)).abs()
-        within.append(errors[:TOP_K])
-        beyond.append(errors[TOP_K:])
+        within.append(errors[:top_k])
+        beyond.append(errors[top_k:])
     return torch.cat(within), torch.cat(beyond)
 
 

@@ -108,6 +108,7 @@ HOOKS: dict[Where, Iterable[Around | Instead]] = {
         Around(f"{_TIER}.base.host_memory_budget_bytes", machine.ram_for_a_cache),
         Around(f"{_TIER}.common._cuda_host_register", machine.pin_ram_cache),
         Around(f"{_GATHERER}._build", machine.gather_with_nccl),
+        Around("sglang.kernels.ops.memory.small_copy.try_small_copy", machine.copy_with_torch),
         Around(f"{_SIZER}._compute_cell_size", sharded_pool.bytes_per_token),
         Around(f"{_POOL}._create_buffers", sharded_pool.create_buffers),
         Around(f"{_HOST_POOL}.get_size_per_token", sharded_pool.host_bytes_per_token),

@@ -35,3 +35,8 @@ def pin_ram_cache(stock: Callable[..., None], buffer: Tensor, *args: Any, **opti
 
 def gather_with_nccl(_stock: Callable[..., Any], *_: Any) -> None:
     """sglang would first set up memory that all cards map, which can crash without NVLink."""
+
+
+def copy_with_torch(_stock: Callable[..., bool], *_: Any) -> bool:
+    """sglang's kernel for a step's inputs has more variants than a warm-up could compile."""
+    return False

@@ -19,6 +19,7 @@ _BESIDE_THE_POINT = re.compile(
     "|Fail to set RLIMIT_NOFILE"
     "|Using fallback token IDs"
     "|DSA with TP mode is active"
+    "|to compile after serving started"  # the warm-up is there to compile them
 )
 _UNWANTED = re.compile("the budget is not enforced|emitted invalid JSON arguments")
 _LONGEST = 500
