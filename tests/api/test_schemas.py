@@ -85,3 +85,50 @@ def test_the_grammar_allows_only_what_the_schema_does(schema):
 def test_the_rest_is_refused(schema, cause):
     with pytest.raises(ValueError, match=cause):
         enforceable(schema)
+
+
+def test_a_pattern_beside_an_enum_cannot_backtrack():
+    schema = {"enum": ["ok", "a" * 60 + "!", 5], "pattern": "^([a-z]+)*$"}
+    assert enforceable(schema) == {"enum": ["ok", 5]}
+
+
+def test_long_enums_are_compared_as_sets():
+    numbers = list(range(25_000))
+    assert enforceable({"enum": numbers, "minimum": 5}) == {"enum": numbers[5:]}
+    both = {"allOf": [{"enum": numbers[:20_000]}, {"enum": [True, 2.0, *range(19_999, 40_000)]}]}
+    assert enforceable(both) == {"enum": [2, 19_999]}
+
+
+def chain_of_references(links, wrap=lambda it: it):
+    steps = {f"d{n}": wrap({"$ref": f"#/$defs/d{n + 1}"}) for n in range(links)}
+    return {"$ref": "#/$defs/d0", "$defs": steps | {f"d{links}": INTEGER}}
+
+
+def nested(schema):
+    for _ in range(50):
+        schema = {"type": "array", "items": schema}
+    return schema
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        (chain_of_references(15_000), "depths add up"),
+        (chain_of_references(300, nested), "depths add up"),
+        ({"enum": list(range(60_000))}, "50,000 parts"),
+        ({"anyOf": [{"enum": ["a"], "pattern": "a"}] * 60}, "50,000 parts"),
+    ],
+    ids=["a chain", "a nested chain", "values", "patterns"],
+)
+def test_a_schema_past_a_limit_is_refused(schema, cause):
+    with pytest.raises(ValueError, match=cause):
+        enforceable(schema)
+
+
+def test_the_longest_chain_that_is_allowed_compiles():
+    from xgrammar import Grammar
+    from xgrammar.testing import _is_grammar_accept_string as accepts
+
+    assert accepts(
+        Grammar.from_json_schema(json.dumps(enforceable(chain_of_references(1333)))), "7"
+    )

@@ -17,13 +17,14 @@ from glm_server.base.errors import Refusal
 
 ACCESS_FILE_VARIABLE = "GLM_SERVER_ACCESS_FILE"
 ANONYMOUS = Key("anonymous", "")
+PROBE_NAME = "supervisor"
 _log = logging.getLogger(__name__)
 
 
 class Access:
     def __init__(self, sources: Sequence[Source] = (), probe: str | None = None) -> None:
         # The supervisor's own, so that no revocation can make a working server look frozen.
-        self.probe = Key("supervisor", probe or secrets.token_hex(24), USER)
+        self.probe = Key(PROBE_NAME, probe or secrets.token_hex(24), USER)
         self.needs_key = any(not source.is_admins for source in sources)
         self._seen: dict[int, tuple[str | None, bool]] = {}
         self._take(list(sources))

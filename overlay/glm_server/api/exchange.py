@@ -16,10 +16,12 @@ class Exchange:
     path: str
     request: Repaired
     submitted: asyncio.Event = field(default_factory=asyncio.Event)  # it passed our checks
+    sequences: int = 1  # its prompts times n
     has_output: bool = False
     failure: Failure | None = None
     is_held_to_context: bool = False  # its max_tokens did not fit
     finish: dict[str, Any] = field(default_factory=dict)  # the scheduler's reason
+    client_ids: dict[str, str] = field(default_factory=dict)  # by the engine's own
 
     @property
     def protocol(self) -> Protocol:

@@ -10,9 +10,10 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from glm_server.api.access import Access
+from glm_server.api.access import ANONYMOUS, Access
 from glm_server.api.failures import Failure
 from glm_server.api.key_file import ADMIN, METRICS
+from glm_server.api.own_names import OwnNames
 
 CALLER = "glm_server.caller"  # in the scope: the key that was sent
 MAX_BODY_BYTES = 16 << 20  # a million tokens of text take about 5 MB
@@ -27,8 +28,10 @@ _log = logging.getLogger(__name__)
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, access: Access, is_stopping: Callable[[], bool]) -> None:
-        self._app, self._access, self._is_stopping = app, access, is_stopping
+    def __init__(
+        self, app: ASGIApp, access: Access, names: OwnNames, is_stopping: Callable[[], bool]
+    ) -> None:
+        self._app, self._access, self._names, self._is_stopping = app, access, names, is_stopping
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -40,6 +43,8 @@ class Gate:
                 send({"type": "websocket.close"}) if denial else self._app(scope, receive, send)
             )
         if denial is None:
+            if scope["method"] == "GET":  # its body is never read, so a stranger's takes no memory
+                return await self._app(scope, receive, send)
             if (body := await _read_body(receive)) is not None:
                 return await self._app(scope, replaying(body, receive), send)
             denial = _TOO_LARGE
@@ -60,6 +65,8 @@ class Gate:
                 return 403, "Not an inference route. The others need the key of --admin-key-file."
         if self._is_stopping():
             return 503, "The server is stopping."
+        if caller is ANONYMOUS and (objection := self._names.objection(Headers(scope=scope))):
+            return 403, objection
         length = int(Headers(scope=scope).get("content-length", 0))
         return _TOO_LARGE if length > MAX_BODY_BYTES else None
 

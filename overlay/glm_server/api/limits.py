@@ -20,8 +20,11 @@ from glm_server.api.schemas.enforcing import enforceable, enforceable_within
 MAX_CHOICES = 64  # n
 MAX_SEQUENCES = 256  # prompts times n
 MAX_TOP_LOGPROBS = 128
-MAX_LOGPROB_ENTRIES = 4 << 20  # in one reply
+MAX_LOGPROBS = 4 << 20  # in one reply
+MAX_LOGPROBS_AT_ONCE = 1 << 18  # since every other stream waits while they are written out
 MAX_NESTING = 200
+MAX_RULES = 4000
+_DEFAULT_NEW_TOKENS = 128  # of /generate
 _MAX_INT = 2**31 - 1
 _GRAMMARS = ("json_schema", "structural_tag", "regex", "ebnf")
 
@@ -38,6 +41,13 @@ def _compilable(grammar: str) -> str:
     depths = itertools.accumulate(steps, lambda depth, step: max(depth + step, 0))
     if "\0" in grammar or max(depths, default=0) > MAX_NESTING:
         raise ValueError(f"a grammar may hold no NUL, and nest {MAX_NESTING} brackets deep")
+    return grammar
+
+
+def _has_few_rules(grammar: str) -> str:
+    """A long chain of them holds the scheduler up for seconds at each token."""
+    if grammar.count("::=") > MAX_RULES:
+        raise ValueError(f"a grammar may have {MAX_RULES:,} rules")
     return grammar
 
 
@@ -76,7 +86,7 @@ class _Sampling(_Strict):
     json_schema: _Grammar | None = None
     structural_tag: _Grammar | None = None
     regex: _Grammar | None = None
-    ebnf: _Grammar | None = None
+    ebnf: Annotated[_Grammar, AfterValidator(_has_few_rules)] | None = None
     stream_interval: int | None = Field(None, ge=1, le=_MAX_INT)
     ignore_eos: bool | None = None
     no_stop_trim: bool | None = None
@@ -88,8 +98,6 @@ class _Sampling(_Strict):
 
 
 class _Request(_Strict):
-    # sglang aborts requests by a prefix of their id, so a short one would hit other clients'.
-    rid: str = Field(min_length=16, max_length=256)
     sampling_params: _Sampling
     logprob_start_len: int | None = Field(None, ge=-1, le=_MAX_INT)
     top_logprobs_num: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
@@ -105,6 +113,7 @@ class _Request(_Strict):
 _ALLOWED = {
     *_Request.model_fields,
     *("text", "input_ids"),  # checked once tokenized
+    "rid",
     # The scheduler sees none of the rest, or only as a typed flag.
     *("stream", "background", "require_reasoning", "return_text_in_logprobs"),
     *("return_prompt_token_ids", "log_metrics", "no_logs", "custom_labels", "received_time"),
@@ -112,15 +121,17 @@ _ALLOWED = {
 }
 
 
-def check_before_expansion(request: Any) -> None:
-    """sglang copies a request n times before it looks at anything."""
+def check_before_expansion(request: Any) -> int:
+    """sglang copies a request n times before it looks at anything. Returns its sequences."""
     for field in dataclasses.fields(request):
         value = getattr(request, field.name)
         is_unset = value is field.default or value is False or value in ([], {})
         if field.name not in _ALLOWED and not is_unset:
             raise ValueError(f"{field.name}: not supported by this server")
-    if request.rid == []:
-        raise ValueError("rid: is empty")
+    if request.rid is not None:
+        ids = request.rid if isinstance(request.rid, list) else [request.rid]
+        if not ids or not all(isinstance(it, str) and 16 <= len(it) <= 256 for it in ids):
+            raise ValueError("rid: must have 16 to 256 characters")
     samplings = request.sampling_params
     samplings = samplings if isinstance(samplings, list) else [samplings or {}]
     choices = [sampling.get("n", 1) for sampling in samplings]
@@ -132,8 +143,9 @@ def check_before_expansion(request: Any) -> None:
         if isinstance(prompts, list) and prompts and not isinstance(prompts[0], int)
         else 1
     )
-    if count * max(choices, default=1) > MAX_SEQUENCES:
+    if (sequences := count * max(choices, default=1)) > MAX_SEQUENCES:
         raise ValueError(f"a request may ask for {MAX_SEQUENCES} sequences, its prompts times n")
+    return sequences
 
 
 def check_sequence(request: Any, ids: Sequence[int], vocabulary: int) -> None:
@@ -159,10 +171,24 @@ def check_sequence(request: Any, ids: Sequence[int], vocabulary: int) -> None:
     start = checked.logprob_start_len
     if start is not None and start > len(ids):
         raise ValueError(f"logprob_start_len: past the prompt's {len(ids)} tokens")
-    scored = len(ids) - start if start is not None and start >= 0 else 0
-    width = (checked.top_logprobs_num or 0) + len(checked.token_ids_logprob or ())
-    if (scored + (sampling.max_new_tokens or 0)) * width > MAX_LOGPROB_ENTRIES:
-        raise ValueError(f"the reply would hold more than {MAX_LOGPROB_ENTRIES:,} logprobs")
+
+
+def hold_logprobs(request: Any, prompt_tokens: int, sequences: int, is_unbounded: bool) -> None:
+    """Refuses too many alternatives. A reply with no limit of its own ends before it has them."""
+    width = sequences * ((request.top_logprobs_num or 0) + len(request.token_ids_logprob or ()))
+    if not (request.return_logprob and width):
+        return
+    start, sampling = request.logprob_start_len, request.sampling_params
+    scored = prompt_tokens - start if start is not None and start >= 0 else 0
+    room = (MAX_LOGPROBS if request.stream else MAX_LOGPROBS_AT_ONCE) // width - scored
+    wanted = sampling.get("max_new_tokens", _DEFAULT_NEW_TOKENS)
+    if (wanted is None or is_unbounded) and room > 0:
+        wanted = sampling["max_new_tokens"] = room if wanted is None else min(wanted, room)
+    if wanted is None or wanted > room or scored * width > MAX_LOGPROBS_AT_ONCE:
+        raise ValueError(
+            f"a reply may hold {MAX_LOGPROBS_AT_ONCE:,} top logprobs at once, and a stream "
+            f"{MAX_LOGPROBS:,} in all: lower n, top_logprobs or max_tokens, or stream the reply"
+        )
 
 
 def check_ids(ids: Sequence[Any], vocabulary: int) -> None:

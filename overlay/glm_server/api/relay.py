@@ -18,7 +18,11 @@ from glm_server.api.sender import Sender
 KEEP_ALIVE_SECONDS = 5
 _LARGE_BYTES, _LARGE_AT_ONCE = 1 << 20, 2
 _CUT = Failure(503, "The server stopped before this reply was finished.")
-_open: set[asyncio.Event] = set()
+_open: dict[asyncio.Event, Exchange] = {}  # by the event that cuts it
+
+
+def open_exchanges() -> list[Exchange]:
+    return list(_open.values())
 
 
 def cut_replies() -> None:
@@ -40,7 +44,7 @@ class Relay:
         exchange = Exchange(scope["path"], Repaired(whole["body"]))
         sender, cut = Sender(exchange, send), asyncio.Event()
         token = current.set(exchange)
-        _open.add(cut)
+        _open[cut] = exchange
         serving = asyncio.create_task(self._serve(exchange, scope, receive, sender))
         helpers = (
             asyncio.create_task(cut.wait()),
@@ -58,7 +62,7 @@ class Relay:
             )
             raise
         finally:
-            _open.discard(cut)
+            del _open[cut]
             current.reset(token)
             for task in serving, *helpers:
                 task.cancel()

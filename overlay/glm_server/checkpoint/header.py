@@ -10,7 +10,7 @@ import math
 import os
 import struct
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from glm_server.checkpoint.quant_types import (
     QuantType,
     round_up,
 )
+from glm_server.checkpoint.stamps import Stamp, stamp_of
 
 MAX_HEADER_BYTES = 256 << 20
 MAX_STRING_BYTES = 64 << 20
@@ -61,6 +62,7 @@ class TensorInfo:
     type: QuantType
     file: str
     offset: int  # from the start of the file
+    stamp: Stamp | None = field(default=None, compare=False)  # of a local file, when this was read
 
     @property
     def bytes(self) -> int:
@@ -77,15 +79,19 @@ class Header:
 def read_header(path: Path) -> Header:
     try:
         with path.open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            return parse_header(str(path), size, lambda at, n: os.pread(file.fileno(), n, at))
+            size, stamp = os.fstat(file.fileno()).st_size, stamp_of(file.fileno())
+            return parse_header(
+                str(path), size, lambda at, n: os.pread(file.fileno(), n, at), stamp
+            )
     except OSError as error:
         raise Refusal(
             path, f"cannot be read: {error.strerror}", "check the path and its permissions"
         ) from None
 
 
-def parse_header(file: str, size: int, read: Callable[[int, int], bytes]) -> Header:
+def parse_header(
+    file: str, size: int, read: Callable[[int, int], bytes], stamp: Stamp | None = None
+) -> Header:
     """Parse a file of `size` bytes, of which `read(offset, count)` returns a range."""
     cursor = _Cursor(file, size, read)
     _check_signature(cursor)
@@ -103,7 +109,7 @@ def parse_header(file: str, size: int, read: Callable[[int, int], bytes]) -> Hea
         raise cursor.corrupt(f"general.alignment is not a number from 1 to {MAX_ALIGNMENT:,}")
     start = round_up(cursor.position, alignment)
     tensors = tuple(
-        TensorInfo(name, shape, quant, file, start + offset)
+        TensorInfo(name, shape, quant, file, start + offset, stamp)
         for name, shape, quant, offset in entries
     )
     _check_extents(cursor, tensors, alignment)

@@ -40,6 +40,9 @@ _OPTIONS = {
     "tls_cert": Option("--tls-cert", "--ssl-certfile", metavar="FILE", help="Serve HTTPS with it."),
     "tls_key": Option("--tls-key", "--ssl-keyfile", metavar="FILE", help="That certificate's key."),
     "cors_origin": Option(help="A web origin to allow; repeatable."),
+    "allowed_host": Option(
+        metavar="NAME", help="Another name that a server with no key answers to; repeatable."
+    ),
     "device": Option(help="auto: the CPU if no GPU is visible."),
     "tp": Option(
         "--tp", "--tp-size", "--tensor-parallel-size", min=1, help="Cards that share each layer."

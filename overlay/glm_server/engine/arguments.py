@@ -176,8 +176,6 @@ def _backend_reasons(args: Any, model_config: Any) -> Iterator[Refusal]:
     if args.kv_cache_dtype not in ("auto", "fp8_e4m3", *own_type):
         cause = "not a cache type that the kernels read at this --dtype"
         yield Refusal(f"--kv-cache-dtype {args.kv_cache_dtype}", cause, "use auto or fp8_e4m3")
-    if model_config.dtype == torch.float32 and args.enable_hierarchical_cache:
-        yield Refusal("--ram-cache", "cannot hold float32 index keys", "leave --dtype out")
     if model_config.dtype == torch.float16:
         yield Refusal("--dtype float16", "this model's activations overflow it", "use bfloat16")
     if args.device == "cuda":

@@ -13,10 +13,29 @@ from typing import Any
 
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-from glm_server.engine import gguf_files, loader, machine, scheduler, sharded_pool, speculation
+from glm_server.engine import (
+    gguf_files,
+    loader,
+    machine,
+    scheduler,
+    sharded_pool,
+    shared_memory,
+    speculation,
+)
+from glm_server.engine.cpu import pool as cpu_pool
 from glm_server.engine.cpu import speculation as cpu_speculation
 from glm_server.engine.cpu import transfers, workers
-from glm_server.engine.http import call_or_answer, chat, checks, parsers, setup, tokenizing
+from glm_server.engine.http import (
+    call_or_answer,
+    chat,
+    checks,
+    health,
+    parsers,
+    request_ids,
+    setup,
+    tokenizing,
+)
+from glm_server.engine.sampling import seeded_prefill, steps
 
 
 class Where(Enum):
@@ -64,6 +83,8 @@ _MANAGER = f"{_MANAGERS}.tokenizer_manager.TokenizerManager"
 _DETOKENIZER = f"{_MANAGERS}.detokenizer_manager.DetokenizerManager"
 _SENDER = f"{_MANAGERS}.scheduler_components.output_sender.SenderWrapper"
 _REQUEST = f"{_MANAGERS}.schedule_batch.Req"
+_ADDER = f"{_MANAGERS}.schedule_policy.PrefillAdder"
+_PENALIZERS = "sglang.srt.sampling.penaltylib.orchestrator.BatchedPenalizerOrchestrator"
 _GRAMMARS = "sglang.srt.constrained.grammar_manager.GrammarManager"
 _DRAFTING = "sglang.srt.speculative"
 _EAGLE = f"{_DRAFTING}.eagle_utils"
@@ -101,9 +122,17 @@ HOOKS: dict[Where, Iterable[Around | Instead]] = {
             f"{_DRAFTING}.eagle_worker_v2.EagleDraftWorker.init_lm_head",
             speculation.share_embedding_and_head,
         ),
-        Instead(
-            f"{_EAGLE}.sampling_softmax", speculation.survive_dead_ends, is_given_original=True
-        ),
+        Around(f"{_PENALIZERS}.__init__", steps.without_penalizers),
+        Around(f"{_MANAGERS}.tp_worker.TpModelWorker.forward_batch_generation", steps.begin),
+        Around("sglang.srt.model_executor.model_runner.ModelRunner.sample", steps.sample),
+        Around("sglang.srt.layers.sampler.Sampler._sample_from_probs", steps.draw),
+        Around(f"{_EAGLE}.eagle_sample", steps.verify),
+        Instead(f"{_EAGLE}.sampling_softmax", steps.verifying_softmax, is_given_original=True),
+        Around(f"{_REQUEST}._check_vocab_boundary_finish", steps.fail_on_nan),
+        Around(f"{_ADDER}.add_one_req", seeded_prefill.add_prompt),
+        Around(f"{_ADDER}.add_chunked_req", seeded_prefill.continue_prompt),
+        Around(f"{_MANAGERS}.load_snapshot.shm_path_for", shared_memory.file_path),
+        Around("sglang.srt.utils.stale_shm_cleanup.make_shm_name", shared_memory.segment_name),
         Around("sglang.srt.utils.common.get_nvgpu_memory_capacity", machine.card_mebibytes),
         Around(f"{_TIER}.base.host_memory_budget_bytes", machine.ram_for_a_cache),
         Around(f"{_TIER}.common._cuda_host_register", machine.pin_ram_cache),
@@ -122,6 +151,7 @@ HOOKS: dict[Where, Iterable[Around | Instead]] = {
         Instead(f"{_EAGLE}.sampling_softmax", cpu_speculation.softmax),
         Instead(f"{_EAGLE}.top_k_renorm_prob", cpu_speculation.top_k),
         Instead(f"{_EAGLE}.top_p_renorm_prob", cpu_speculation.top_p),
+        Around(f"{_TIER}.dsa.make_dsa_indexer_pool_decl", cpu_pool.index_keys_in_ram),
         Instead(f"{_TIER}.common._cuda_host_register", lambda *_: None),
         Instead(f"{_TIER}.mla.transfer_kv_direct", transfers.copy_rows),
         Instead(f"{_TIER}.dsa.transfer_kv_direct", transfers.copy_rows),
@@ -129,6 +159,15 @@ HOOKS: dict[Where, Iterable[Around | Instead]] = {
     Where.HTTP_SERVER: (
         Around(f"{_ENTRY}.engine._set_envs_and_config", workers.fork_on_cpu),
         Around(f"{_ENTRY}.http_server._freeze_gc_after_server_warmup", setup.once_serving),
+        Around(f"{_ENTRY}.http_server.set_global_state", setup.adopt_engine),
+        Instead(
+            f"{_MANAGERS}.tokenizer_manager.collect_scheduler_processes",
+            setup.schedulers_to_wait_for,
+            is_given_original=True,
+        ),
+        Around(f"{_MANAGER}._handle_batch_output", health.note_output),
+        Around(f"{_MANAGER}._send_one_request", checks.send),
+        Around(f"{_MANAGER}.abort_request", request_ids.abort),
         Around("uvicorn.config.Config.load", setup.use_our_connections),
         Around(
             f"{_MANAGERS}.tokenizer_manager.SignalHandler.running_phase_sigquit_handler",

@@ -8,6 +8,7 @@ from typing import Any
 
 from sglang.srt.constrained.reasoner_grammar_backend import ReasonerGrammarObject
 from sglang.srt.constrained.xgrammar_backend import XGrammarGrammar, XGrammarGrammarBackend
+from sglang.srt.managers.io_struct import BatchTokenIDOutput
 from sglang.srt.managers.utils import is_health_check_generate_req
 
 from glm_server.api.reply.calls import OPEN
@@ -23,10 +24,12 @@ def report_prefill(
         stock(reporter, batch, *args, **options)
 
 
-def note_output(stock: Callable[..., None], sender: Any, *args: Any, **options: Any) -> None:
-    if sender.socket is not None:
+def note_output(
+    stock: Callable[..., None], sender: Any, output: Any, *args: Any, **options: Any
+) -> None:
+    if sender.socket is not None and isinstance(output, BatchTokenIDOutput):
         heartbeat.mark(heartbeat.SENT)
-    stock(sender, *args, **options)
+    stock(sender, output, *args, **options)
 
 
 def _answer_tokens(request: Any) -> int:

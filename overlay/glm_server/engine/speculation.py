@@ -5,9 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from sglang.srt.utils.async_probe import sanitize_nan_logits
-from torch import Tensor
-
 from glm_server.engine.adapter import ServedDraft
 from glm_server.engine.attention import ATTENTION_BACKEND, SparseMlaBackend
 
@@ -51,9 +48,3 @@ def share_embedding_and_head(stock: Callable[[Any], None], worker: Any) -> None:
         draft.share_vocabulary(worker.target_worker.model_runner.model)
     else:
         stock(worker)
-
-
-def survive_dead_ends(stock: Callable[..., Tensor], logits: Tensor, temperatures: Tensor) -> Tensor:
-    """A grammar can rule out every token, and a verify step masks after it has sanitized."""
-    sanitize_nan_logits(logits)
-    return stock(logits, temperatures=temperatures)

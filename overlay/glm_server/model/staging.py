@@ -15,6 +15,7 @@ from torch import Tensor
 
 from glm_server.base.errors import Refusal
 from glm_server.checkpoint.header import DOWNLOAD_AGAIN
+from glm_server.checkpoint.stamps import changed, stamp_of
 from glm_server.planning.kernel_memory import PACKED_ROWS
 from glm_server.planning.placement import Slice
 
@@ -120,5 +121,7 @@ def _read_rows(chunk: Chunk, into: np.ndarray) -> None:
                     if not (count := os.preadv(file.fileno(), [rest], offset)):
                         raise Refusal(tensor.file, "it shrank while loading", DOWNLOAD_AGAIN)
                     offset, rest = offset + count, rest[count:]
+            if tensor.stamp and stamp_of(file.fileno()) != tensor.stamp:
+                raise changed(tensor.file)
     except OSError as error:
         raise Refusal(tensor.file, f"cannot be read: {error.strerror}", "check the disk") from None

@@ -46,7 +46,7 @@ def collectives(plan: Plan) -> int:
 
 def reason_for(plan: Plan) -> str:
     goal = f"{goal_of(plan):,} tokens"
-    if plan.max_tokens < goal_of(plan):
+    if plan.context_tokens < goal_of(plan):
         return f"No configuration holds {goal}, and this one comes closest."
     given = {"--tp": plan.asked.tp, "--pp": plan.asked.pp, "--cache-shards": plan.asked.shards}
     flags = " and ".join(flag for flag, value in given.items() if value)

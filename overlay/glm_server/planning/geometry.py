@@ -19,6 +19,8 @@ FP8_MAX = 448.0
 FP8_MIN_PEAK = 1e-10  # keeps the scale of a row of zeros above zero
 
 PAGE = 64  # tokens
+# A pool needs this much more than a context, or sglang never admits the longest prompts.
+SPARE_TOKENS = 2 * PAGE
 INDEX_KEY_BYTES = INDEX_DIM + 4
 INDEX_PAGE_BYTES = PAGE * INDEX_KEY_BYTES
 

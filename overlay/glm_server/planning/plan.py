@@ -12,7 +12,7 @@ from glm_server.base.errors import Refusal
 from glm_server.checkpoint.local import Model
 from glm_server.checkpoint.quant_types import round_up
 from glm_server.planning.budget import Budget, Workload, budget_of
-from glm_server.planning.geometry import PAGE
+from glm_server.planning.geometry import PAGE, SPARE_TOKENS
 from glm_server.planning.offload import Offload
 from glm_server.planning.splits import (
     check_drafting,
@@ -65,18 +65,23 @@ class Plan:
         return max(min(stage.tokens for stage in self.stages), 0)
 
     @property
+    def context_tokens(self) -> int:
+        """Of the pool, what contexts may add up to."""
+        return max(self.max_tokens - SPARE_TOKENS, 0)
+
+    @property
     def longest_context(self) -> int:
-        return min(self.max_tokens, self.model.config.max_position_embeddings)
+        return min(self.context_tokens, self.model.config.max_position_embeddings)
 
     @property
     def context(self) -> int:
         least = min(LEAST_CONTEXT, self.model.config.max_position_embeddings)
-        each = self.max_tokens // self.load.conversations // PAGE * PAGE
+        each = self.context_tokens // self.load.conversations // PAGE * PAGE
         return self.load.context or max(min(self.longest_context, each), least)
 
     @property
     def wanted_tokens(self) -> int:
-        return self.context * self.load.conversations
+        return self.context * self.load.conversations + SPARE_TOKENS
 
     @property
     def fits(self) -> bool:
@@ -84,7 +89,7 @@ class Plan:
 
     @property
     def conversations(self) -> int:
-        return self.max_tokens // self.context
+        return self.context_tokens // self.context
 
     @property
     def shortfall(self) -> int:
@@ -105,7 +110,7 @@ def make_plan(model: Model, cards: Sequence[int], load: Workload) -> Plan:
     tried = []
     for fp8 in [False, True] if load.may_use_fp8 else [load.fp8_cache]:
         for plan in candidates(model, cards, load, fp8=fp8):
-            if plan.max_tokens >= goal_of(plan):
+            if plan.context_tokens >= goal_of(plan):
                 return plan
             tried.append(plan)
         best = max(tried, key=lambda plan: (plan.max_tokens, -plan.shortfall))
@@ -139,7 +144,7 @@ def _with_slots(plan: Plan) -> Plan:
     stage, offload = plan.stages[0], plan.stages[0].offload
     if not offload.sizes or plan.asked.expert_slots:
         return plan
-    free = stage.memory - stage.needed(round_up(goal_of(plan), PAGE))
+    free = stage.memory - stage.needed(round_up(goal_of(plan) + SPARE_TOKENS, PAGE))
     offload = replace(offload, slots=offload.slots + offload.more_slots_in(free - 1))
     return replace(plan, stages=(replace(stage, offload=offload),))
 

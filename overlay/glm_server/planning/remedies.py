@@ -27,7 +27,8 @@ _OPTIONS = {
 
 def shortfall_of(plan: Plan) -> str:
     where = "of memory for a rank" if plan.load.on_cpu else "on the fullest card"
-    return f"{format_bytes(plan.shortfall)} short {where}, for {plan.wanted_tokens:,} tokens"
+    tokens = plan.context * plan.load.conversations
+    return f"{format_bytes(plan.shortfall)} short {where}, for {tokens:,} tokens"
 
 
 def remedies_for(plan: Plan) -> list[str]:
@@ -43,7 +44,7 @@ def remedies_for(plan: Plan) -> list[str]:
             remedies.append(f"leaving out {flag}")
     if not load.fp8_cache and with_changes(replace(load, fp8_cache=True)).fits:
         remedies.append("an fp8 cache: --kv-cache-dtype fp8_e4m3")
-    each = min(plan.longest_context, plan.max_tokens // load.conversations // PAGE * PAGE)
+    each = min(plan.longest_context, plan.context_tokens // load.conversations // PAGE * PAGE)
     if each >= _LEAST_WORTH_SERVING:
         remedies.append(f"less context: --context {each}")
     if plan.conversations:

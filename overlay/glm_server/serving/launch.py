@@ -8,14 +8,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from glm_server.checkpoint.model import GgufModel
+from glm_server.checkpoint.quant_types import round_up
 from glm_server.machine import interconnect, pcie
 from glm_server.machine.gpus import Gpu
 from glm_server.planning.budget import DRAFT_TOKENS, SCORED_TOKENS
-from glm_server.planning.geometry import PAGE
+from glm_server.planning.geometry import PAGE, SPARE_TOKENS
 from glm_server.planning.plan import Plan
 from glm_server.serving.address import Address
 from glm_server.serving.cluster import RENDEZVOUS_SCHEME, Cluster
 from glm_server.serving.ram_cache import tier_flags, tier_tokens
+from glm_server.serving.scratch import scratch_environment
 from glm_server.serving.settings import Settings
 from glm_server.serving.warm_up import WarmUp
 
@@ -64,7 +66,8 @@ class Launch:
         load = self.plan.load
         wanted = self.context * load.conversations
         usable = max(wanted, _CPU_CONTEXT if load.on_cpu else self.context * load.requests)
-        return min(self.plan.max_tokens, -(-usable // PAGE) * PAGE) if self.plan.fits else None
+        pool = min(self.plan.max_tokens, round_up(usable + SPARE_TOKENS, PAGE))
+        return pool if self.plan.fits else None
 
     @property
     def tier_tokens(self) -> int:
@@ -140,6 +143,7 @@ class Launch:
             **replace(self.settings, cache_shards=shards, expert_slots=slots).as_environment(),
             "SGLANG_LOGPROB_CHUNK_SIZE": str(SCORED_TOKENS),
             # A grammar can rule out every token, and sampling from none would end the server.
+            # The model's own NaN is noticed before this.
             "SGLANG_SANITIZE_NAN_LOGITS": "1",
             # These dumps hold a half-dead engine up for a minute.
             "SGLANG_CUDA_COREDUMP_BEFORE_CRASH": "0",
@@ -148,7 +152,7 @@ class Launch:
             "SGLANG_HOST_IP": cluster.own_address,
             **interconnect.socket_environment(cluster.interface),
             "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": shared if cluster.size > 1 else private,
-            "TMPDIR": str(scratch),
+            **scratch_environment(scratch),
         }
         if plan.pp > 1:
             sizes = (str(len(stage.layers)) for stage in plan.stages)

@@ -7,6 +7,7 @@ import time
 from http import HTTPStatus
 from typing import Any
 
+from glm_server.api.access import PROBE_NAME
 from glm_server.serving.client import Client, RequestFailed
 from glm_server.serving.settings import Settings
 from glm_server.serving.warm_up import WarmUp
@@ -29,7 +30,8 @@ class Prober(threading.Thread):
         try:
             self._warm(self._client)
         except RequestFailed as error:
-            self.failure = str(error)
+            self.failure = f"the warm-up was answered with {error}"
+        if self.failure:
             return
         self.last_healthy, stall = time.monotonic(), self._settings.stall_timeout
         while not self.done.wait(min(15, stall / 4)):
@@ -37,7 +39,11 @@ class Prober(threading.Thread):
                 self.last_healthy = time.monotonic()
 
     def _warm(self, client: Client) -> None:
-        requests = self._warm_up.requests(self._ask(client, "/status"))
+        status = self._ask(client, "/status")
+        if status["caller"] != PROBE_NAME:  # a server with no key answers anyone
+            self.failure = f"another server has taken {client.url}; stop it, or give --port"
+            return
+        requests = self._warm_up.requests(status)
         for number, request in enumerate(requests, 1):
             try:
                 self._ask(client, "/generate", request.body)

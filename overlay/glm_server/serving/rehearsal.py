@@ -5,19 +5,18 @@ from __future__ import annotations
 import os
 import subprocess
 import sys
-import tempfile
-from pathlib import Path
 
 from glm_server.api.access import Access
 from glm_server.serving.launch import Launch
+from glm_server.serving.scratch import scratch_folder
 
 REHEARSAL_VARIABLE = "GLM_SERVER_REHEARSAL"
 ONLY_PARSE, RESOLVE = "parse", "resolve"
 
 
 def rehearse(launch: Launch, access: Access, depth: str) -> None:
-    with tempfile.TemporaryDirectory(prefix="glm-server-") as folder:
-        own = launch.environment(Path(folder)) | access.hand_over(Path(folder))
+    with scratch_folder() as folder:
+        own = launch.environment(folder) | access.hand_over(folder)
         result = subprocess.run(
             launch.command(),
             env=os.environ | own | {REHEARSAL_VARIABLE: depth},

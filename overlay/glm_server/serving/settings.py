@@ -34,6 +34,7 @@ class Settings:
     tls_cert: str | None = None
     tls_key: str | None = None
     cors_origin: list[str] | None = None
+    allowed_host: list[str] | None = None
     device: Literal["auto", "cuda", "cpu"] = "auto"
     tp: int | None = None
     pp: int | None = None

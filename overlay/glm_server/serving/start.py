@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import shlex
-import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -13,11 +12,13 @@ from pathlib import Path
 from glm_server.api.access import Access
 from glm_server.api.key_file import MAKE_ONE
 from glm_server.api.keys import KEY_VARIABLE, find_source
+from glm_server.api.own_names import OwnNames
 from glm_server.api.tls import check_certificate
 from glm_server.base.errors import PassingRefusal, Refusal
 from glm_server.base.status import say
 from glm_server.checkpoint.local import read_local, servable
 from glm_server.checkpoint.model import GgufModel, open_model
+from glm_server.checkpoint.stamps import Stamps
 from glm_server.demo.lines import DEMO_MODEL, GREETING
 from glm_server.hub.source import Remote, locate
 from glm_server.machine.toolchain import link_toolkit
@@ -32,6 +33,7 @@ from glm_server.serving.cluster import Cluster, Link, setup_of
 from glm_server.serving.host_memory import check_room, raise_memlock_limit
 from glm_server.serving.launch import Launch
 from glm_server.serving.rehearsal import ONLY_PARSE, RESOLVE, rehearse
+from glm_server.serving.scratch import scratch_folder
 from glm_server.serving.settings import Settings
 from glm_server.serving.supervisor import Supervisor
 
@@ -52,6 +54,7 @@ class Start:
         host = "127.0.0.1" if self._cluster.rank else settings.host
         self._address = Address.resolve(host, settings.port)
         self._access = _access(self._address, settings)
+        OwnNames(settings.host, settings.allowed_host or ())
         check_certificate(
             *(Path(it) if it else None for it in (settings.tls_cert, settings.tls_key))
         )
@@ -97,15 +100,16 @@ class Start:
             if self._sglang_flags:
                 self.rehearse()
             self._model = servable(read_local(pull(self._source)), settings.index_sharing)
+        files = Stamps(self._model.files)
         choices = {"kernels": settings.kernels, "flags": self._sglang_flags}
         setup = setup_of(self._model, self._load, **choices, ram_cache=self._tier_bytes)
         memories, links = self._cluster.meet(setup, self._machine.memory(), settings.start_timeout)
         self._machine = replace(self._machine, hosts=memories)
         launch = self.admitted()
         raise_memlock_limit()
-        return self._supervise(launch, links)
+        return self._supervise(launch, links, files)
 
-    def _supervise(self, launch: Launch, links: list[Link]) -> int:
+    def _supervise(self, launch: Launch, links: list[Link], files: Stamps) -> int:
         settings, command, name = self._settings, launch.command(), Path(self._model.files[0]).name
         name = "the demo model" if self._is_demo else name
         split = f"{launch.plan.flags} --context {launch.context}"
@@ -130,9 +134,8 @@ class Start:
             )
             serving = f"Serving {name} at {scheme}://{self._address}"
         example = _example(client.url, self._access.needs_key) if client else None
-        supervisor = Supervisor(client, settings, launch.warm_up, serving, example, links)
-        with tempfile.TemporaryDirectory(prefix="glm-server-") as folder:
-            scratch = Path(folder)
+        supervisor = Supervisor(client, settings, launch.warm_up, serving, example, links, files)
+        with scratch_folder() as scratch:
             environment = launch.environment(scratch) | self._access.hand_over(scratch)
             return supervisor.run(command, environment, scratch)
 

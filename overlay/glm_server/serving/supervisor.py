@@ -15,10 +15,12 @@ from pathlib import Path
 import psutil
 
 from glm_server.base.status import CUT_REPLIES_SIGNAL, SUPERVISOR_SOCKET_VARIABLE, notify_systemd
+from glm_server.checkpoint.stamps import Stamps
 from glm_server.serving.client import Client
 from glm_server.serving.cluster import HostLeft, Link
 from glm_server.serving.display import STDERR, STDOUT, Display
 from glm_server.serving.prober import Prober
+from glm_server.serving.scratch import lack_of_room
 from glm_server.serving.settings import Settings
 from glm_server.serving.warm_up import WarmUp
 
@@ -36,6 +38,7 @@ class Supervisor:
         serving: str,
         example: str | None,
         links: Sequence[Link] = (),
+        files: Stamps | None = None,
     ) -> None:
         """It is ready once the requests of `warm_up` have been answered.
 
@@ -44,7 +47,7 @@ class Supervisor:
         self._settings, self._serving, self._example = settings, serving, example
         self._prober = Prober(client, settings, warm_up)
         self._links, self._is_first = links, client is not None
-        self._stops = 0
+        self._files, self._stops = files, 0
         self._ready = False
         self._phase, self._phase_since = "Starting", time.monotonic()
         self._refusal: str | None = None
@@ -99,12 +102,14 @@ class Supervisor:
             self._tick()
             if self._stops or self._stopped_by:
                 return self._drain()
+            if self._files and not self._ready:  # each worker reads the headers for itself
+                self._files.require_unchanged()
             if self._refusal:  # the other workers might wait for that one for ever
                 return self._refused()
             if status is not None:
                 return self._ended(status)
             if self._prober.failure:
-                return self._fail(f"the warm-up was answered with {self._prober.failure}")
+                return self._fail(self._prober.failure)
             self._hear_other_hosts()
             now, healthy = time.monotonic(), self._prober.last_healthy
             if healthy is not None:
@@ -192,7 +197,8 @@ class Supervisor:
             return self._refused()
         how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
         when = "while serving" if self._ready else f"after: {self._phase}"
-        return self._fail(f"the engine {how} {when}; the log above has the cause")
+        cause = lack_of_room() or "the log above has the cause"
+        return self._fail(f"the engine {how} {when}; {cause}")
 
     def _drain(self) -> int:
         notify_systemd(STOPPING=1, STATUS="Finishing open requests")

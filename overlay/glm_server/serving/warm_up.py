@@ -17,7 +17,6 @@ from glm_server.planning.geometry import PAGE
 from glm_server.planning.kernel_memory import top_k_segment
 
 _MOST_SEQUENCES = 256  # in one request
-_SPARE_TOKENS = 2 * PAGE  # the scheduler admits a prompt only with this much room beside it
 _SAMPLED = {"temperature": 1, "top_p": 0.9, "top_k": 40}
 _SAMPLINGS: tuple[dict[str, Any], ...] = (
     {"temperature": 1, "top_p": 1, "top_k": -1},
@@ -49,7 +48,7 @@ class WarmUp:
             return [first]
         pool = status["cache_tokens"]
         limits = _Limits(
-            max(min(status["longest_prompt"] - 1, pool - _SPARE_TOKENS), 1),
+            max(status["longest_prompt"] - 1, 1),
             pool,
             min(self.running_requests, status["most_waiting"] or _MOST_SEQUENCES, _MOST_SEQUENCES),
         )

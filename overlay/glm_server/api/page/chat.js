@@ -65,11 +65,23 @@ async function ask(question) {
   }
   if (timing.first) {
     conversation.push(reply);
-  } else { // unanswered, so it can be sent again
+  } else if (conversation === messages) { // unanswered, so it can be sent again
     conversation.pop();
     byId("question").value ||= question;
   }
   setRunning(null);
+}
+
+function clear() {
+  running?.abort();
+  messages = [];
+  turns.replaceChildren();
+}
+
+// The next person to sign in on this tab must find nothing.
+export function forgetChat() {
+  clear();
+  byId("question").value = "";
 }
 
 byId("ask").addEventListener("submit", (event) => {
@@ -85,8 +97,4 @@ byId("question").addEventListener("keydown", (event) => {
   byId("ask").requestSubmit();
 });
 byId("stop").addEventListener("click", () => running?.abort());
-byId("clear").addEventListener("click", () => {
-  running?.abort();
-  messages = [];
-  turns.replaceChildren();
-});
+byId("clear").addEventListener("click", clear);

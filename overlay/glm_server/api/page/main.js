@@ -1,5 +1,5 @@
 // Signs in, and asks the server for its figures once a second.
-import "./chat.js";
+import { forgetChat } from "./chat.js";
 import { byId, count, element, setText } from "./dom.js";
 import { plot } from "./plots.js";
 import { key, request } from "./server.js";
@@ -12,6 +12,8 @@ let isAsking = false;
 function askForKey(error = "") {
   isAsking = true;
   key.set("");
+  forgetChat();
+  byId("usage").replaceChildren();
   byId("key-error").textContent = error;
   byId("model").textContent = "";
   byId("sign-in").hidden = false;
@@ -79,10 +81,7 @@ byId("sign-in").addEventListener("submit", (event) => {
   isAsking = false;
   refresh();
 });
-byId("change-key").addEventListener("click", () => {
-  byId("clear").click();
-  askForKey();
-});
+byId("change-key").addEventListener("click", () => askForKey());
 byId("agent").addEventListener("change", showAgent);
 // The clipboard API is not offered over plain HTTP.
 byId("copy").addEventListener("click", () => {

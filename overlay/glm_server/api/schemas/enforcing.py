@@ -8,6 +8,7 @@ from typing import Any
 
 from jsonschema import Draft202012Validator
 from jsonschema.exceptions import UnknownType
+from pydantic_core import SchemaError, SchemaValidator, core_schema
 
 from glm_server.api.schemas.merging import (
     CONSTRAINING,
@@ -17,7 +18,7 @@ from glm_server.api.schemas.merging import (
     listed_types,
     merged,
 )
-from glm_server.api.schemas.reading import referred, types_of
+from glm_server.api.schemas.reading import comparable, reference_depth, referred, types_of
 
 _NEVER_ENFORCED = ("not", "if", "dependentRequired", "dependentSchemas", "dependencies", "contains")
 _FORMATS = {
@@ -25,16 +26,21 @@ _FORMATS = {
     *("uri", "uri-reference", "uri-template", "json-pointer", "relative-json-pointer"),
 }
 _LARGEST = 2**63 - 1024  # the compiler holds bounds as int64, by way of a double
-_MOST_PARTS = 50_000
+_MOST_PARTS = 50_000  # each value of an `enum` is one
+_PARTS_FOR_A_PATTERN = 1000  # beside an `enum`, where we compile it ourselves
+_MOST_REFERENCE_DEPTH = 4000
 _REGEX_TOKEN = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|\(\?[=!]|.", re.DOTALL)
 
 
 def enforceable(schema: Any) -> Any:
     """Whatever the result allows, `schema` does too, lookaheads and `format` aside."""
     try:
-        return _Rewriter(schema).rewritten(schema)
-    except (TypeError, AttributeError, RecursionError, re.error, UnknownType):
+        result = _Rewriter(schema).rewritten(schema)
+    except (TypeError, AttributeError, RecursionError, SchemaError, UnknownType):
         raise ValueError("The schema is malformed, or is defined by itself alone.") from None
+    if reference_depth(result) > _MOST_REFERENCE_DEPTH:  # the compiler would overflow its stack
+        raise Unenforceable(f"`$ref`s whose depths add up to more than {_MOST_REFERENCE_DEPTH:,}")
+    return result
 
 
 def is_enforceable(schema: Any) -> bool:
@@ -72,6 +78,7 @@ class _Rewriter:
         }
         if "anyOf" in schema or "oneOf" in schema:
             return definitions | self._branches(schema)
+        self._count(_PARTS_FOR_A_PATTERN * bool("pattern" in schema and _values(schema)))
         schema = _narrowed(schema)
         for key in {"properties", "patternProperties"} & schema.keys():
             schema[key] = {name: self.rewritten(each) for name, each in schema[key].items()}
@@ -85,13 +92,17 @@ class _Rewriter:
             schema["properties"] = {k: v for k, v in schema["properties"].items() if v is not False}
         return definitions | schema
 
-    def _flattened(self, schema: Any, *, follow: bool = False) -> Any:
-        """A copy with no `allOf`. A `$ref` stays if it stands alone, since it may be recursive."""
-        self._parts += 1
+    def _count(self, parts: int) -> None:
+        self._parts += parts
         if self._parts > _MOST_PARTS:
             raise Unenforceable(f"more than {_MOST_PARTS:,} parts")
+
+    def _flattened(self, schema: Any, *, follow: bool = False) -> Any:
+        """A copy with no `allOf`. A `$ref` stays if it stands alone, since it may be recursive."""
+        self._count(1)
         if not isinstance(schema, dict):
             return schema
+        self._count(len(_values(schema)))
         own = dict(schema)
         parts = list(own.pop("allOf", ()))
         if (
@@ -128,12 +139,12 @@ class _Rewriter:
         return {"anyOf": list(map(self.rewritten, branches))}
 
     def _are_apart(self, one: Schema, other: Schema) -> bool:
-        self._flattened(None)  # counts towards the limit
+        self._count(1 + (len(_values(one)) + len(_values(other))) // 8)
         ours, theirs = types_of(one, self._root), types_of(other, self._root)
         if ours and theirs and not ours & theirs:
             return True
         if (ours_listed := _values(one)) and (theirs_listed := _values(other)):
-            return not any(value in theirs_listed for value in ours_listed)
+            return set(map(comparable, ours_listed)).isdisjoint(map(comparable, theirs_listed))
         return self._lacks(one, other) and self._lacks(other, one)
 
     def _lacks(self, written: Schema, other: Schema) -> bool:
@@ -166,14 +177,22 @@ def _refuse_what_is_skipped(schema: Schema) -> None:
         raise Unenforceable("`pattern` together with a length")
 
 
+def _fitting_values(schema: Schema) -> list[Any]:
+    values = _values(schema)
+    if "const" in schema and "enum" in schema:
+        values = merged({"enum": values}, {"enum": schema["enum"]})["enum"]
+    if "pattern" in schema:  # pydantic matches in linear time, and Python's `re` may never end
+        text = core_schema.str_schema(pattern=_without_lookaheads(schema["pattern"]))
+        matches = SchemaValidator(text).isinstance_python
+        values = [value for value in values if not isinstance(value, str) or matches(value)]
+    others = {"type", "minLength", "maxLength", *KEYWORDS["number"]}
+    validator = Draft202012Validator({key: schema[key] for key in schema.keys() & others})
+    return list(filter(validator.is_valid, values))
+
+
 def _narrowed(schema: Schema) -> Schema:
-    if values := _values(schema):
-        stated = {
-            key: schema[key]
-            for key in schema.keys()
-            & {"type", "enum"}.union(KEYWORDS["string"], KEYWORDS["number"])
-        }
-        if not (values := list(filter(Draft202012Validator(stated).is_valid, values))):
+    if _values(schema):
+        if not (values := _fitting_values(schema)):
             raise Unenforceable("an `enum` of which no value fits")
         return {"enum": values}
     if "type" not in schema and (

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from glm_server.api.schemas.reading import comparable
+
 Schema = dict[str, Any]
 # The keywords that constrain a value of one type.
 KEYWORDS = {
@@ -64,7 +66,8 @@ def _both(key: str, first: Schema, second: Schema) -> Any:
     elif key == "required":
         return list(dict.fromkeys([*one, *other]))
     elif key == "enum":
-        return [value for value in one if value in other]
+        allowed = set(map(comparable, other))
+        return [value for value in one if comparable(value) in allowed]
     elif key.startswith(("min", "exclusiveMin")):
         return max(one, other)
     elif key.startswith(("max", "exclusiveMax")):

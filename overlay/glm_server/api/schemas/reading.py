@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 from urllib.parse import unquote
 
@@ -19,6 +19,30 @@ ALL_TYPES = frozenset({*_NAMES.values(), "null"})
 
 def type_of(value: Any) -> str:
     return _NAMES.get(type(value), "null")
+
+
+def comparable(value: Any) -> Hashable:
+    """Equal for values that JSON Schema takes for equal, such as 1 and 1.0, but not 1 and true."""
+    if isinstance(value, dict):
+        return frozenset((name, comparable(each)) for name, each in value.items())
+    if isinstance(value, list):
+        return "array", *map(comparable, value)
+    return isinstance(value, bool), value
+
+
+def reference_depth(schema: Any) -> int:
+    """A bound on how deep a reader can get who follows each `$ref` once."""
+    depths: dict[str, int] = {}
+    waiting = [(schema, 1)]
+    while waiting:
+        each, depth = waiting.pop()
+        if isinstance(each, dict):
+            if isinstance(target := each.get("$ref"), str):
+                depths[target] = max(depths.get(target, 0), depth)
+            each = list(each.values())
+        if isinstance(each, list):
+            waiting += ((part, depth + 1) for part in each)
+    return sum(depths.values())
 
 
 def referred(reference: Any, root: Any) -> Any:

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
+from msgspec.structs import replace
 from sglang.srt.mem_cache.index_key_cache import IndexKeyCache
 from sglang.srt.mem_cache.memory_pool import DSATokenToKVPool
 
@@ -18,3 +22,14 @@ class CpuPool(DSATokenToKVPool):
             return super()._create_index_key_cache()
         self.index_k_with_scale_buffer_dtype = torch.float32
         return _UnscaledKeys(self, self.index_buf_size)
+
+
+def index_keys_in_ram(stock: Callable[..., Any], pool: Any, **options: Any) -> Any:
+    """The second tier holds bytes, and needs to know how many a float32 key has."""
+    declared = stock(pool, **options)
+    if pool.dtype != torch.float32:
+        return declared
+    size = pool.index_head_dim * torch.float32.itemsize
+    return replace(
+        declared, storage_info=replace(declared.storage_info, bytes_per_token_per_layer=size)
+    )

@@ -16,4 +16,4 @@ def copy_rows(
     page_size: int,
 ) -> None:
     for source, target in zip(src_layers, dst_layers, strict=True):
-        target[dst_indices] = source[src_indices].view(-1, *target.shape[1:])
+        target[dst_indices] = source[src_indices].view(target.dtype).view(-1, *target.shape[1:])

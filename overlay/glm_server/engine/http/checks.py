@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+import copy
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import aclosing
 from typing import Any
 
@@ -14,6 +15,7 @@ from glm_server.api.exchange import Exchange, current
 from glm_server.api.failures import QUEUE_IS_FULL, Failure, PromptTooLong
 from glm_server.api.repair.body import Repaired
 from glm_server.api.usage import current_tally
+from glm_server.engine.http import request_ids
 from glm_server.engine.http.tokenizing import longest_prompt
 
 
@@ -30,8 +32,13 @@ async def parse_body(stock: Callable[..., Any], *args: Any, **options: Any) -> A
 def expand(stock: Callable[[Any], None], request: Any) -> None:
     request.is_single = True  # sglang's clean-up reads this, even after a refusal
     try:
-        limits.check_before_expansion(request)
+        sequences = limits.check_before_expansion(request)
+        is_named = request.rid is not None
         stock(request)
+        if exchange := current.get():
+            exchange.sequences = sequences
+            if is_named:
+                request_ids.replace_ids(request, exchange)
         if not request.is_single:  # a list of the wrong length fails here, not halfway through
             for index in range(request.batch_size):
                 request[index]
@@ -50,7 +57,10 @@ def validate(stock: Callable[..., None], manager: Any, request: Any, ids: Sequen
     wanted = sampling.get("max_new_tokens")
     if is_held := type(wanted) is int and wanted > left:
         sampling["max_new_tokens"] = left
+    if sampling.get("sampling_seed") == -1:  # what llama-server's clients send for none
+        del sampling["sampling_seed"]
     limits.check_sequence(request, ids, manager.model_config.vocab_size)
+    limits.hold_logprobs(request, len(ids), exchange.sequences if exchange else 1, is_held)
     limits.make_schemas_enforceable(sampling)
     stock(manager, request, ids)
     if exchange:
@@ -88,6 +98,7 @@ async def generate(
                 exchange.has_output, exchange.finish = True, dict(finish)
                 if tally := current_tally.get():
                     tally.note(output, getattr(obj, "parallel_sample_num", 1))
+                request_ids.restore_ids(output, exchange)
                 yield output
     except ValueError as error:
         exchange.failure = Failure.saying(400, error)
@@ -103,6 +114,14 @@ def start_request(stock: Callable[..., None], manager: Any, obj: Any, *args: Any
     if tally := current_tally.get():
         for rid in [obj.rid] if isinstance(obj.rid, str) else obj.rid:
             tally.clocks.append(manager.rid_to_state[rid].time_stats)
+
+
+async def send(stock: Callable[..., Awaitable[None]], manager: Any, request: Any) -> None:
+    """The `n` choices of a prompt share their options. Each gets the next seed."""
+    if (shared := request.sampling_params).sampling_seed is not None:
+        request.sampling_params = copy.copy(shared)
+        shared.sampling_seed += 1
+    await stock(manager, request)
 
 
 def detokenize(stock: Callable[..., Any], serving: Any, request: Any, *rest: Any) -> Any:

@@ -18,16 +18,19 @@ from glm_server.api.access import Access
 from glm_server.api.connections import Connection
 from glm_server.api.gate import Gate
 from glm_server.api.meter import Meter
+from glm_server.api.own_metrics import OwnMetrics
+from glm_server.api.own_names import OwnNames
 from glm_server.api.prompt import encoder_of
 from glm_server.api.relay import Relay, cut_replies
 from glm_server.api.status_page import StatusPage
 from glm_server.api.tls import Renewal
 from glm_server.api.usage import Ledger
-from glm_server.base import heartbeat
 from glm_server.base.errors import Refusal, refuse_if_any
 from glm_server.base.status import CUT_REPLIES_SIGNAL
+from glm_server.engine.http.health import count_only_progress
 from glm_server.engine.http.state import describe
 from glm_server.engine.notices import drop_false_alarms
+from glm_server.planning.geometry import SPARE_TOKENS
 from glm_server.serving.settings import handed_over
 
 _reloads: list[Callable[[], None]] = []  # of the files that may change while it serves
@@ -42,13 +45,18 @@ def protect(server_args: Any, access: Access) -> None:
         entry for entry in app.user_middleware if entry.cls is not CORSMiddleware
     ]
     app.add_middleware(Relay, context=lambda: int(_manager().context_len))
-    ledger, most_open = Ledger(), handed_over().max_requests_per_key
+    ledger, settings = Ledger(), handed_over()
+    most_open = settings.max_requests_per_key
     app.add_middleware(Meter, ledger=ledger, most_open=most_open, exempt=access.probe)
     app.add_middleware(StatusPage, ledger=ledger, describe=_describe, needs_key=access.needs_key)
     _reloads.append(access.reload)
-    app.add_middleware(Gate, access=access, is_stopping=lambda: bool(_manager().gracefully_exit))
+    app.add_middleware(OwnMetrics)
+    names = OwnNames(settings.host, settings.allowed_host or (), settings.cors_origin or ())
+    app.add_middleware(
+        Gate, access=access, names=names, is_stopping=lambda: bool(_manager().gracefully_exit)
+    )
     # Outside the gate, since a browser's preflight carries no key.
-    if origins := handed_over().cors_origin:
+    if origins := settings.cors_origin:
         app.add_middleware(
             CORSMiddleware,
             allow_origins=[origin.rstrip("/") for origin in origins],
@@ -93,6 +101,22 @@ def use_our_connections(stock: Callable[[Any], None], config: Any) -> None:
         )
 
 
+def adopt_engine(stock: Callable[[Any], None], state: Any) -> None:
+    """The workers have started, and have said how large their pool is."""
+    manager, pool = state.tokenizer_manager, state.scheduler_info["max_total_num_tokens"]
+    # A flag, or memory in use, can make it smaller than planned. sglang would take a prompt
+    # that it can never schedule, and everyone would wait behind it.
+    context = min(manager.context_len, pool - SPARE_TOKENS)
+    manager.context_len = manager.model_config.context_len = context
+    count_only_progress(manager)
+    stock(state)
+
+
+def schedulers_to_wait_for(stock: Callable[[], list[Any]]) -> list[Any]:
+    """At a stop, once all replies are out. A pipeline's loop ignores the request to end."""
+    return stock() if _manager().server_args.pp_size == 1 else []
+
+
 def once_serving(_stock: Callable[[Any], None], _server_args: Any) -> None:
     """Stock only freezes the garbage collector, over HTTP, by a route that the gate closes."""
     # A failing start joins the caller's thread, and no request would ever come.
@@ -109,14 +133,6 @@ def _accompany(manager: Any) -> None:
         time.sleep(0.5)
         for reload in _reloads:
             reload()
-        # /health waits for this to move. It does for a long step too, unless an output got lost.
-        if heartbeat.last(heartbeat.SENT) <= manager.last_receive_tstamp:
-            beat = heartbeat.last(heartbeat.WORKING)
-            loop.call_soon_threadsafe(_note_progress, manager, beat)
-
-
-def _note_progress(manager: Any, beat: float) -> None:
-    manager.last_receive_tstamp = max(manager.last_receive_tstamp, beat)
 
 
 def cut_replies_first(stock: Callable[..., None], *args: Any, **options: Any) -> None:

@@ -1,0 +1,1 @@
+"""The sampling options that sglang gets wrong. Requests without them keep its own kernels."""
