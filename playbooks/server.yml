@@ -18,7 +18,7 @@
     - role: server_environment
       tags: [environment, model, service]
     - role: server_cluster
-      when: glm_server_cluster_interface != ''
+      when: __glm_server.cluster_interface != ''
       tags: [environment, model, service]
     - role: server_model
       tags: [environment, model, service]

@@ -12,7 +12,7 @@
       glm_guest:
         platform: "{{ glm_server_platform }}"
         name: "{{ __glm_server_guest }}"
-        adopt: "{{ glm_server_guest_adopt }}"
+        adopt: "{{ __glm_server.guest_adopt }}"
         state: absent
       register: __guest_container_result
       when: __glm_server_has_guest

@@ -1,5 +1,6 @@
 import json
 import re
+import socket
 from collections import Counter
 
 import httpx
@@ -92,3 +93,60 @@ def test_usage_is_counted_as_it_is_reported(demo, http, streamed):
     line = r"key=default \S+ status=200 prompt={} cached={} generated={} first_token=\S+ speed=\S+"
     wait_until(lambda: re.search(line.format(*counts), demo.log), 5, "the request's line")
     assert "private word" not in demo.log
+
+
+def test_an_ordinary_key_sees_only_its_own_name_in_the_metrics(demo, http):
+    def names(key):
+        text = http.get("/metrics", headers={"Authorization": f"Bearer {key}"}).text
+        return set(re.findall(r'key="(\w+)"', text))
+
+    body = {"input_ids": [1], "sampling_params": {"max_new_tokens": 1}}
+    for key in demo.key, demo.admin_key:
+        http.post("/generate", json=body, headers={"Authorization": f"Bearer {key}"})
+    assert names(demo.key) == {"default"}
+    assert len(names(demo.admin_key)) == 2
+
+
+def test_a_route_that_needs_no_key_reads_no_body(demo):
+    with socket.create_connection(("127.0.0.1", demo.port), timeout=10) as connection:
+        connection.sendall(b"GET / HTTP/1.1\r\nHost: x\r\nContent-Length: 16000000\r\n\r\n")
+        assert b" 200 " in connection.recv(100)
+
+
+def long_reply(rid, tokens):
+    sampling = {"max_new_tokens": tokens, "ignore_eos": True}
+    return {"input_ids": [1, 2], "rid": rid, "sampling_params": sampling, "stream": True}
+
+
+def events_of(reply):
+    lines = (line[6:] for line in reply.iter_lines() if line.startswith("data: {"))
+    return (json.loads(line)["meta_info"] for line in lines)
+
+
+def test_no_request_id_can_end_anothers_reply(http):
+    rid = "a-request-of-my-own-1"
+    with http.stream("POST", "/generate", json=long_reply(rid, 500)) as reply:
+        next(events := events_of(reply))
+        for other in rid, rid[:-2]:
+            assert http.post("/generate", json=long_reply(other, -1)).status_code == 400
+            with http.stream("POST", "/generate", json=long_reply(other, 500)) as abandoned:
+                assert next(events_of(abandoned))["id"] == other
+        *_, last = events
+    assert (last["id"], last["completion_tokens"]) == (rid, 500)
+
+
+def test_a_request_id_like_a_health_probes_is_answered(http):
+    with http.stream("POST", "/generate", json=long_reply("a-request-of-my-own-2", 500)) as busy:
+        next(events := events_of(busy))
+        body = {"model": "glm-5", "prompt": "a", "max_tokens": 2, "rid": "HEALTH_CHECK_0123456789"}
+        assert http.post("/v1/completions", json=body, timeout=30).json()["id"] == body["rid"]
+        assert next(events)
+
+
+def test_an_admin_can_abort_a_request_by_its_clients_id(demo, http):
+    rid = "a-request-of-my-own-3"
+    with http.stream("POST", "/generate", json=long_reply(rid, 8000)) as reply:
+        next(events := events_of(reply))
+        http.post("/abort_request", json={"rid": rid}, headers={"x-api-key": demo.admin_key})
+        *_, last = events
+    assert last["finish_reason"]["type"] == "abort"

@@ -69,6 +69,8 @@ def still_generates(demo):
         (GENERATE, sampling(is_normalized=True)),
         (GENERATE, {"input_ids": None, "input_embeds": [[0.0]]}),
         (GENERATE, {"rid": "a"}),
+        (CHAT, {"n": 64, "logprobs": True, "top_logprobs": 128, "max_tokens": 100}),
+        (GENERATE, sampling(ebnf="root ::= r0\n" + 'r0 ::= "a"\n' * 4000)),
     ],
     ids=lambda value: str(value)[:50],
 )
@@ -103,6 +105,13 @@ def test_a_grammar_that_allows_nothing_or_nests_without_end(http, grammar):
     reply = http.post(GENERATE, json=body)
     # A dead end shows only while decoding, and sglang reports that as its own failure.
     assert reply.status_code in (200, 400) or "grammar" in reply.text.lower()
+
+
+def test_a_reply_with_no_limit_ends_before_it_has_too_many_logprobs(http):
+    body = {"input_ids": [[1]] * 8, "return_logprob": True, "top_logprobs_num": 128}
+    body |= {"token_ids_logprob": [[*range(256)]] * 8}
+    replies = http.post(GENERATE, json=body | sampling(max_new_tokens=None, ignore_eos=True)).json()
+    assert {len(it["output_ids"]) for it in replies} == {262_144 // (8 * (128 + 256))}
 
 
 def test_broken_json_gets_400(http):

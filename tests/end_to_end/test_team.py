@@ -169,6 +169,20 @@ def ask(page, text, **fields):
     return page.locator(".reply").last
 
 
+def test_the_page_forgets_a_member_whose_key_is_revoked(team, page):
+    key = run_cli("keys", "add", "dan", *team.file).stdout.strip()
+    team.keys["dan"] = key
+    wait_until(lambda: team.client("dan").get("/status").is_success, 10, "the new key")
+    sign_in(page, key)
+    expect(ask(page, GREETING).locator(".answer")).to_have_text(HELLO.content)
+    page.get_by_label("Message").fill("a private draft")
+    run_cli("keys", "revoke", "dan", *team.file)
+    sign_in(page, team.keys["bob"])
+    expect(page.locator("#usage")).to_contain_text("bob")
+    expect(page.locator("#turns")).to_be_empty()
+    expect(page.get_by_label("Message")).to_have_value("")
+
+
 def test_the_page(team, page):
     sign_in(page, "wrong")
     expect(page.get_by_text("does not know this key")).to_be_visible()

@@ -6,7 +6,8 @@ import yaml
 
 from playbooks.plugins.filter.glm_preflight import find_faults, guest_memory_mib
 from playbooks.plugins.filter.glm_secrets import secret_faults
-from tests.playbook.checkout import ROLES, ROOT
+from playbooks.plugins.filter.glm_settings import typed_settings
+from tests.playbook.checkout import OPTIONS, ROLES, ROOT
 
 DEFAULTS = yaml.safe_load((ROLES / "glm_server/defaults/main.yml").read_text()) | {
     "glm_server_platform": "lxc",
@@ -44,7 +45,8 @@ def faults(**changes):
     variables = {f"glm_server_{name}": value for name, value in changes.items()}
     assert variables.keys() <= DEFAULTS.keys()
     variables = DEFAULTS | variables
-    return find_faults(variables, system | {"glm_host": host}) + secret_faults(variables)
+    typed = typed_settings(variables, OPTIONS)
+    return find_faults(typed, system | {"glm_host": host}) + secret_faults(variables)
 
 
 @pytest.mark.parametrize(

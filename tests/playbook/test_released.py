@@ -9,12 +9,16 @@ from collections import defaultdict
 import pytest
 import yaml
 
-from tests.playbook.checkout import ROLES, ROOT
+from tests.playbook.checkout import OPTIONS, ROLES, ROOT
 
 SERVER = ["server_environment", "server_cluster", "server_model", "server_service"]
 # The roles that each tag selects, in order. A role may be renamed; its work keeps its tags.
 TAGS = {
-    "always": ["host_preflight", "guest_container"],  # of the latter, only entering the guest
+    "always": [
+        "glm_server",
+        "host_preflight",
+        "guest_container",
+    ],  # of the latter, only entering the guest
     "preflight": ["host_preflight"],
     "driver": ["host_driver", "host_reboot", "common_nvidia"],
     "uvm": ["host_pci", "host_uvm", "host_reboot"],
@@ -40,7 +44,7 @@ VARIABLES = {
     "alert_command": ("list", []),
     "check_gpus": ("bool", True),
     "allow_reboot": ("bool", False),
-    "driver_version": ("str", "595.71.05"),
+    "driver_version": ("str", "595.112.07"),
     "driver_repository": ("str", "https://developer.download.nvidia.com/compute/cuda/repos"),
     "driver_packages": ("list", []),
     "guest_driver_packages": ("list", []),
@@ -96,13 +100,11 @@ def test_a_tag_selects_the_same_work(selected, tag):
 
 
 def test_variables_keep_their_names_types_defaults_and_choices():
-    spec = yaml.safe_load((ROLES / "glm_server/meta/argument_specs.yml").read_text())
-    options = spec["argument_specs"]["main"]["options"]
     defaults = yaml.safe_load((ROLES / "glm_server/defaults/main.yml").read_text())
     for name, released in VARIABLES.items():
         variable = f"glm_server_{name}"
-        assert (options[variable]["type"], defaults.get(variable)) == released, variable
+        assert (OPTIONS[variable]["type"], defaults.get(variable)) == released, variable
     for name, choices in CHOICES.items():
-        assert choices <= set(options[f"glm_server_{name}"]["choices"])
+        assert choices <= set(OPTIONS[f"glm_server_{name}"]["choices"])
     # A new variable without a default would break every existing inventory.
-    assert options.keys() - defaults.keys() == {"glm_server_platform"}
+    assert OPTIONS.keys() - defaults.keys() == {"glm_server_platform"}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tests.provision.images import IMAGES
 
-DRIVERS = ("595.71.05", "595.104.02")
+DRIVERS = ("595.71.05", "595.112.07")
 NEXT_KERNEL = "99.1.0-1-amd64"
 _LIBRARIES = ("libcuda1", "libnvidia-ml1", "libnvidia-ptxjitcompiler1")
 _TOOLS = ("nvidia-driver-cuda", "nvidia-modprobe")

@@ -59,7 +59,7 @@ def test_plain_lxc_with_someone_elses_driver(rig):
     foreign = f"for k in {kernels}; do printf {{}} >/var/lib/dkms/nvidia-$k; done"
     rig.host(f"mkdir /var/lib/dkms; {foreign.format('550.1')}")
     rig.refuse("Someone else installed the open driver 550.1")
-    rig.host(foreign.format("595.104.02"))
+    rig.host(foreign.format("595.112.07"))
     rig.host("rm /sys/bus/pci/devices/*/driver; nvidia-modprobe; touch /run/gpu-is-busy")
     rig.refuse("nvidia_uvm is not loaded with HMM off")
     rig.host("rm /run/gpu-is-busy")
@@ -70,7 +70,7 @@ def test_plain_lxc_with_someone_elses_driver(rig):
     tags = ("--tags", "driver,uvm,guest")
     rig.converge(*tags)
     assert rig.host("cat /sys/module/nvidia_uvm/parameters/uvm_disable_hmm") == "Y"
-    assert rig.guest("dpkg-query -W -f '${Version}' libcuda1") == "595.104.02-1"
+    assert rig.guest("dpkg-query -W -f '${Version}' libcuda1") == "595.112.07-1"
     assert rig.guest("head -1 /proc/self/uid_map").split() == ["0", "100000", "65536"]
     assert "Read-only" in rig.guest("cd '/srv/a b/child' && ls model && touch x 2>&1; true")
     assert "Read-only" in rig.guest("touch '/srv/a b/pulled/x' && touch '/srv/a b/x' 2>&1; true")

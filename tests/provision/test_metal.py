@@ -92,6 +92,14 @@ def test_named_keys_need_no_restart(rig):
     wait_until(lambda: not answers("hush-ann"), 5, "the key to be revoked")
 
 
+def test_a_key_that_leaves_the_inventory_is_revoked(rig):
+    rig.converge("--tags", "service", glm_server_api_key="given-7be1")
+    wait_until(lambda: answers("given-7be1"), 10, "the given key")
+    rig.converge("--tags", "service")
+    wait_until(lambda: not answers("given-7be1"), 10, "its revocation")
+    assert answers(key_of(rig))
+
+
 def test_a_typo_leaves_the_server_running(rig):
     pid, arguments = unit(rig, "MainPID"), [*rig.variables["glm_server_arguments"], "--bogus"]
     rig.refuse("unrecognized arguments: --bogus", "--tags", "model", glm_server_arguments=arguments)

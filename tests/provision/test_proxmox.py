@@ -13,6 +13,7 @@ from tests.support.servers import ROOT
 
 pytestmark = pytest.mark.provision
 ODD = 'it\'s 100% "$HOME" %h'
+SECRET = "hush-5c1e"
 MODELS = "/srv/my $models 100%"
 URL = f"http://{GUEST}:30000"
 # ENXIO comes from the kernel's side of a node, so the user got that far.
@@ -28,10 +29,17 @@ def rig(new_rig):
         glm_server_gpus=[0],
         glm_server_power_limit_watts=450,
         glm_server_models_dir=MODELS,
-        glm_server_env={"NOTE": ODD, "NCCL_IB_DISABLE": None},
-        glm_server_alert_command=["sh", "-c", 'echo "$0 $GLM_SERVER_STATUS" >>/root/alerts', ODD],
+        glm_server_env={"NOTE": ODD, "TOKEN": SECRET, "NCCL_IB_DISABLE": None},
+        glm_server_alert_command=[
+            "sh",
+            "-c",
+            'echo "$0 $GLM_SERVER_STATUS" >>/root/alerts',
+            ODD,
+            SECRET,
+        ],
         # The GPU roles run against stand-ins, so the server itself has to use the CPU.
         glm_server_arguments=["--device", "cpu", "--drain-timeout", 0, "--served-model-name", ODD],
+        glm_server_install_env=OFFLINE | {"ftp_proxy": f"http://ann:{SECRET}@127.0.0.1"},
         glm_server_check_gpus=False,
     ) as rig:
         # The models' folder is a link to a pool, which holds a dataset of its own.
@@ -82,6 +90,7 @@ def test_nothing_changes_in_check_mode_or_on_a_refusal(rig):
 def test_it_reboots_only_on_opt_in(rig):
     rig.host("touch /run/same-boot")
     rig.refuse("The host needs a reboot")
+    rig.refuse("The host needs a reboot", "--tags=uvm", "-e", "glm_server_allow_reboot=false")
     rig.host("test -e /run/same-boot")
 
 
@@ -91,9 +100,10 @@ def test_a_run_killed_halfway_converges(rig):
     # The build in the guest dies too, as in a power cut.
     rig.host("lxc-stop --kill -n 500")
     assert not any(environments.glob("*/built"))
-    output = rig.converge("--diff", "-v")
+    output = rig.converge("--diff", "-vvv")
     assert PRODUCT in output
     assert client(rig).key not in output
+    assert SECRET not in output + rig.host("journalctl") + rig.guest("journalctl")
     assert_serves(rig)
 
 
@@ -151,6 +161,13 @@ def test_it_returns_after_a_reboot_with_another_uvm_major(rig):
     assert_serves(rig)
     assert rig.host("stat -c %t /dev/nvidia-uvm") != major
     assert_reaches_the_gpus(rig)
+
+
+def test_an_older_driver_stays_until_the_inventory_names_another(rig):
+    del rig.variables["glm_server_driver_version"]
+    output = rig.converge("--tags", "driver", glm_server_allow_reboot=True)
+    assert f"the driver {DRIVERS[0]} is older than" in " ".join(output.split())
+    assert "changed=0" in output
 
 
 def test_a_driver_upgrade_keeps_both_sides_equal(rig):

@@ -62,6 +62,15 @@ def test_busy_cards_do_not_hide_a_wrong_size(hollow, monkeypatch, size, cause):
     assert refusal.value.exit_status == 2
 
 
+@pytest.mark.parametrize("count", [3, 4])
+@pytest.mark.parametrize("asked", [{}, {"requests": 1}, {"requests": 1, "context": 10_000}])
+def test_the_pool_has_two_pages_more_than_the_context(model, count, asked):
+    """With less, sglang never admits the longest prompts, or cuts their replies short."""
+    plan = Machine(cards(count)).admit(model, Workload(**asked), force=False)
+    launch = Launch(plan, Address.resolve("localhost", 8000))
+    assert launch.context + 128 <= launch.pool_tokens <= plan.max_tokens
+
+
 def test_a_cpu_is_held_to_its_ram(hollow):
     arguments = (
         "serve",

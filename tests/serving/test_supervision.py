@@ -3,21 +3,37 @@
 import contextlib
 import json
 import os
+import re
+import shutil
 import signal
 import socket
 import sys
+import tempfile
 import threading
 import time
+from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
 import psutil
 import pytest
 
+from glm_server.base.errors import PassingRefusal
+from glm_server.demo.lines import DEMO_MODEL
 from glm_server.serving.client import Client
+from glm_server.serving.scratch import scratch_folder
 from glm_server.serving.settings import Settings
 from glm_server.serving.supervisor import Supervisor
 from glm_server.serving.warm_up import WarmUp
-from tests.support.servers import free_port, probe_environment, run_cli, serving, wait_until
+from tests.support.servers import (
+    GLM_SERVER,
+    assert_refused,
+    free_port,
+    probe_environment,
+    run_cli,
+    serving,
+    wait_until,
+)
 
 WARM_UP = WarmUp(8192, 128, 2048, compiles=False)
 
@@ -117,6 +133,66 @@ def test_a_step_may_outlast_the_stall_timeout_but_its_output_must_arrive(tmp_pat
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("stuck", ["detokenizer", "admission"])
+def test_clients_that_come_and_go_do_not_hide_a_stuck_engine(tmp_path, stuck):
+    with serving(tmp_path, "--stall-timeout", 6, probes=["never_admits"]) as server:
+        if stuck == "detokenizer":
+            worker(server, stuck).suspend()
+        sampling = {"max_new_tokens": 60_000, "ignore_eos": True}
+        body = {"input_ids": [7] * (77 + (stuck == "detokenizer")), "sampling_params": sampling}
+        client, deadline = Client(server.url), time.monotonic() + 90
+        while server.process.poll() is None:
+            assert time.monotonic() < deadline
+            assert not client.answers("/generate", body, timeout=1.5)
+    assert "frozen" in server.log
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("split", ["--tp=2", "--pp=2"])
+def test_an_idle_server_stops_soon_and_leaves_nothing(tmp_path, split):
+    with serving(tmp_path, split) as server:
+        maps = (Path(f"/proc/{it.pid}/maps").read_text() for it in server.processes())
+        shared = set(re.findall(r"/dev/shm/\S+", "".join(maps)))
+        server.process.terminate()
+        assert server.process.wait(60) == 0
+    assert shared
+    assert [path for path in shared if Path(path).exists()] == []
+    assert "Traceback" not in server.log
+    assert "still alive" not in server.log  # after waiting 15 s for them
+
+
+@pytest.mark.slow
+def test_a_disk_that_fills_up_does_not_end_the_server(tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    script = f'mount -t tmpfs -o size=8M disk {disk} && exec "$@"'
+    program = "unshare", "--map-root-user", "--mount", "sh", "-c", script, "-", GLM_SERVER, "serve"
+    with serving(tmp_path, program=program, TMPDIR=str(disk)) as server:
+        with pytest.raises(OSError, match="No space left"):
+            Path(f"/proc/{server.process.pid}/root{disk}/filling").write_bytes(bytes(9 << 20))
+        with streaming(server, 5) as events:
+            assert [*events][-1]["meta_info"]["completion_tokens"] == 5
+        assert "glm_server_requests" in httpx.get(f"{server.url}/metrics", trust_env=False).text
+        assert Client(server.url).answers("/health", timeout=30)
+
+
+def test_a_start_on_a_full_disk_names_it(monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
+    with pytest.raises(PassingRefusal, match=f"{tempfile.gettempdir()} is full"), scratch_folder():
+        pass
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("change", ["mv other.gguf m.gguf", "truncate -s 1M m.gguf"])
+def test_a_file_that_changes_while_it_loads_ends_the_start(tmp_path, monkeypatch, change):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(DEMO_MODEL, "m.gguf")
+    Path("other.gguf").write_bytes(bytes(DEMO_MODEL.stat().st_size))
+    variables = probe_environment(tmp_path, ["changes_the_file"]) | {"CHANGE": change}
+    result = run_cli("serve", "m.gguf", "--device=cpu", "--port", free_port(), **variables)
+    assert_refused(result, "m.gguf: it changed while loading", status=75)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["scheduler", "detokenizer"])
 def test_a_killed_worker_ends_the_server(tmp_path, name):
     # With no stall timeout to fall back on.
@@ -170,7 +246,7 @@ import http.server, sys
 port, statuses = int(sys.argv[1]), map(int, sys.argv[2:])
 
 class Engine(http.server.BaseHTTPRequestHandler):
-    def do_GET(self, status=200, body=b"{}"):
+    def do_GET(self, status=200, body=b'{"caller": "supervisor"}'):
         self.send_response(status)
         self.end_headers()
         self.wfile.write(body)
@@ -192,3 +268,13 @@ def test_an_answer_that_cannot_change_ends_the_start(tmp_path, systemd, monkeypa
     assert supervisor.run(command, {}, tmp_path) == 1
     line = f"HTTP {answers[-1]} its own words"
     wait_until(lambda: line in "".join(systemd[1]), 5, line)
+
+
+def test_another_server_on_its_port_is_not_taken_for_its_own(tmp_path, systemd, monkeypatch):
+    monkeypatch.setenv("NOTIFY_SOCKET", systemd[0])
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    port, other = free_port(), _ANSWERING_ENGINE.replace("supervisor", "anonymous")
+    supervisor = Supervisor(Client(f"http://127.0.0.1:{port}"), Settings(), WARM_UP, "", None)
+    assert supervisor.run([sys.executable, "-c", other, str(port), "200"], {}, tmp_path) == 1
+    wait_until(lambda: "another server has taken" in "".join(systemd[1]), 5, "the cause")
+    assert "READY=1" not in systemd[1]

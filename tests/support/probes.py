@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+import subprocess
 from pathlib import Path
 
 import gguf
@@ -109,6 +110,32 @@ def index_keys_stay_behind():
     from sglang.srt.mem_cache.pool_host.dsa import DSAIndexerPoolHost
 
     DSAIndexerPoolHost.load_to_device_per_layer = lambda *_, **__: None
+
+
+def nan_after_a_token():
+    """The logits of a request are NaN once it has been fed the token NAN_TOKEN."""
+    from glm_server.model.decoder import Vocabulary
+
+    embed, token = Vocabulary.embed, int(os.environ["NAN_TOKEN"])
+    Vocabulary.embed = lambda it, ids: embed(it, ids).where(ids[:, None] != token, torch.nan)
+
+
+def changes_the_file():
+    """In a worker, once it has read the header. CHANGE is a shell command."""
+    from glm_server.model.loading import Loader
+
+    _before(Loader, "_read", lambda *it: (subprocess.run(os.environ["CHANGE"], shell=True), it)[1])
+
+
+def never_admits():
+    from sglang.srt.managers.schedule_policy import AddReqResult, PrefillAdder
+
+    add = PrefillAdder.add_one_req
+    PrefillAdder.add_one_req = lambda adder, request, *rest, **options: (
+        AddReqResult.NO_TOKEN
+        if len(request.origin_input_ids) == 77
+        else add(adder, request, *rest, **options)
+    )
 
 
 def takes_the_port():

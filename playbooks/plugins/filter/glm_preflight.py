@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 _SYSTEMS = ("Debian 12", "Debian 13", "Ubuntu 24")
@@ -46,30 +46,12 @@ class Settings:
     pinned_mib: int  # by --expert-ram and --ram-cache
 
     @classmethod
-    def of(cls, variables: Mapping[str, Any]) -> Settings:
-        def text(name: str) -> str:
-            return str(variables[f"glm_server_{name}"])
-
-        def number(name: str) -> int:
-            # The argument spec lets "64" and 64.0 pass, and does not convert them.
-            return int(float(text(name)))
-
-        return cls(
-            platform=text("platform"),
-            device=text("device"),
-            model=text("model"),
-            models_dir=text("models_dir"),
-            port=number("port"),
-            env_names=[str(name) for name in variables["glm_server_env"]],
-            driver_version=text("driver_version"),
-            guest_adopt=bool(variables["glm_server_guest_adopt"]),
-            guest_name=text("guest_name"),
-            guest_bridge=text("guest_bridge"),
-            guest_address=text("guest_address"),
-            guest_disk_gib=number("guest_disk_gib"),
-            guest_memory_gib=number("guest_memory_gib"),
-            pinned_mib=pinned_mib(variables["glm_server_arguments"]),
-        )
+    def of(cls, settings: Mapping[str, Any]) -> Settings:
+        derived = {
+            "env_names": [str(name) for name in settings["env"]],
+            "pinned_mib": pinned_mib(settings["arguments"]),
+        }
+        return cls(**{it.name: {**settings, **derived}[it.name] for it in fields(cls)})
 
     @property
     def has_guest(self) -> bool:
@@ -121,15 +103,15 @@ def pinned_mib(arguments: list[Any]) -> int:
     return sum(int(float(number) * 1024 ** "mgt".index(unit)) for number, unit in sizes.values())
 
 
-def guest_memory_mib(chosen_gib: Any, arguments: list[Any], host_mib: int) -> int:
+def guest_memory_mib(chosen_gib: int, arguments: list[Any], host_mib: int) -> int:
     """By default nine tenths of the host's, and more if what is pinned needs it."""
     wanted = min(pinned_mib(arguments) + _AMPLE_BESIDE_PINNED_MIB, host_mib - _KEPT_BY_HOST_MIB)
     default = max(host_mib * 9 // 10, wanted if pinned_mib(arguments) else 0)
-    return int(float(chosen_gib)) * 1024 or default
+    return chosen_gib * 1024 or default
 
 
-def find_faults(variables: Mapping[str, Any], facts: Mapping[str, Any]) -> list[str]:
-    settings, host = Settings.of(variables), Host.of(facts)
+def find_faults(typed: Mapping[str, Any], facts: Mapping[str, Any]) -> list[str]:
+    settings, host = Settings.of(typed), Host.of(facts)
     faults = [*_system(settings, host), *_model(settings, host), *_service(settings)]
     if settings.has_guest and not settings.guest_adopt:
         faults += _new_guest(settings, host)

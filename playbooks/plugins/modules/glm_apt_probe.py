@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ansible.module_utils.basic import AnsibleModule
+from ansible.module_utils.glm_environment import ENV_ARGUMENT, environment_of
 
 DOCUMENTATION = """
 module: glm_apt_probe
@@ -14,6 +15,7 @@ short_description: Find the packages that no repository offers
 options:
   packages: {description: NAME or NAME=VERSION., type: list, elements: str, required: true}
   sources: {description: A repository in deb822 form., type: str, default: ''}
+  env: {description: The environment of apt., type: json, default: '{}'}
   alone:
     description: Ask only that one. Else it is added to the host's, if those lack something.
     type: bool
@@ -23,6 +25,7 @@ _ARGUMENTS = {
     "packages": {"type": "list", "elements": "str", "required": True},
     "sources": {"type": "str", "default": ""},
     "alone": {"type": "bool", "default": False},
+    **ENV_ARGUMENT,
 }
 
 
@@ -60,7 +63,7 @@ def _missing(module: Any, packages: list[str], sources: str) -> tuple[list[str],
 
 def main() -> None:
     module = AnsibleModule(_ARGUMENTS, supports_check_mode=True)
-    module.run_command_environ_update = {"LC_ALL": "C"}
+    module.run_command_environ_update = environment_of(module) | {"LC_ALL": "C"}
     missing, sources = module.params["packages"], module.params["sources"]
     complaints: list[str] = []
     if not module.params["alone"]:

@@ -9,7 +9,8 @@
   failed_when: false
 
 - name: Install {{ common_apt_packages | join(', ') }}  # noqa: no-handler
-  ansible.builtin.script:
-    cmd: "install.sh {{ common_apt_packages | map('quote') | join(' ') }}"
-  environment: "{{ glm_server_install_env }}"
+  glm_run:
+    argv: "{{ __glm_server_apt_install + common_apt_packages }}"
+    env: "{{ __glm_server.install_env | to_json }}"
+  changed_when: true
   when: __common_apt_states is changed and not ansible_check_mode

@@ -21,7 +21,7 @@ glm_server_check_gpus: true
 glm_server_allow_reboot: false
 glm_server_proxmox_no_subscription: false
 glm_server_proxmox_repository: http://download.proxmox.com/debian/pve
-glm_server_driver_version: 595.71.05
+glm_server_driver_version: 595.112.07
 glm_server_driver_repository: https://developer.download.nvidia.com/compute/cuda/repos
 glm_server_driver_packages: []
 glm_server_guest_driver_packages: []

@@ -82,7 +82,7 @@ argument_specs:
         description: That repository's address, or a mirror's.
         type: str
       glm_server_driver_version:
-        description: Changing it upgrades the host, then the guest.
+        description: Setting it moves the host, then the guest. Left out, a host keeps the version that it has.
         type: str
       glm_server_driver_repository:
         description: NVIDIA's repositories, or a mirror.

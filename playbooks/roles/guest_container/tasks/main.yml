@@ -13,28 +13,28 @@
     creates: "{{ item.path | regex_replace('([*?[])', '[\\1]') }}"
     expand_argument_vars: false
   loop:
-    - { path: "{{ glm_server_models_dir }}", owner: "0" }
+    - { path: "{{ __glm_server.models_dir }}", owner: "0" }
     - { path: "{{ __glm_server_pulled }}", owner: "100000" }
 
 - name: Run the guest
   glm_guest:
     platform: "{{ glm_server_platform }}"
     name: "{{ __glm_server_guest }}"
-    adopt: "{{ glm_server_guest_adopt }}"
+    adopt: "{{ __glm_server.guest_adopt }}"
     settings:
       devices: >-
-        {{ (glm_server_gpus | map('string') | map('regex_replace', '^', '/dev/nvidia') | list or __glm_server_host.gpu_nodes)
+        {{ (__glm_server.gpus | map('string') | map('regex_replace', '^', '/dev/nvidia') | list or __glm_server_host.gpu_nodes)
            + ['/dev/nvidiactl', '/dev/nvidia-uvm', '/dev/nvidia-uvm-tools'] if __glm_server_uses_gpus else [] }}
-      mounts: "{{ {glm_server_models_dir: 'ro', __glm_server_pulled: 'rw'} }}"
-      hostname: "{{ glm_server_guest_name }}"
-      image: "{{ glm_server_guest_image }}"
-      bridge: "{{ glm_server_guest_bridge }}"
-      address: "{{ glm_server_guest_address }}"
-      gateway: "{{ glm_server_guest_gateway }}"
-      dns: "{{ glm_server_guest_dns }}"
-      storage: "{{ glm_server_guest_storage }}"
-      disk_gib: "{{ glm_server_guest_disk_gib | int }}"
-      memory_mib: "{{ glm_server_guest_memory_gib | glm_guest_memory_mib(glm_server_arguments, ansible_facts.memtotal_mb) }}"
-      memlock: "{{ glm_server_guest_memlock | string }}"
-      limits_memory: "{{ glm_server_guest_memory_gib | int > 0 }}"
+      mounts: "{{ {__glm_server.models_dir: 'ro', __glm_server_pulled: 'rw'} }}"
+      hostname: "{{ __glm_server.guest_name }}"
+      image: "{{ __glm_server.guest_image }}"
+      bridge: "{{ __glm_server.guest_bridge }}"
+      address: "{{ __glm_server.guest_address }}"
+      gateway: "{{ __glm_server.guest_gateway }}"
+      dns: "{{ __glm_server.guest_dns }}"
+      storage: "{{ __glm_server.guest_storage }}"
+      disk_gib: "{{ __glm_server.guest_disk_gib }}"
+      memory_mib: "{{ __glm_server.guest_memory_gib | glm_guest_memory_mib(__glm_server.arguments, ansible_facts.memtotal_mb) }}"
+      memlock: "{{ __glm_server.guest_memlock }}"
+      limits_memory: "{{ __glm_server.guest_memory_gib > 0 }}"
   register: __guest_container_result

@@ -5,4 +5,4 @@
   vars:
     common_nvidia_version: "{{ __glm_server_host.loaded_version }}"
     common_nvidia_packages: >-
-      {{ glm_server_guest_driver_packages or (ansible_facts.distribution | glm_driver_packages(common_nvidia_version)).guest }}
+      {{ __glm_server.guest_driver_packages or (ansible_facts.distribution | glm_driver_packages(common_nvidia_version)).guest }}

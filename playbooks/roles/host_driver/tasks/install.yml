@@ -30,8 +30,8 @@
   ansible.builtin.include_role:
     name: common_nvidia
   vars:
-    common_nvidia_version: "{{ glm_server_driver_version }}"
-    common_nvidia_packages: "{{ glm_server_driver_packages or (ansible_facts.distribution | glm_driver_packages(glm_server_driver_version)).host }}"
+    common_nvidia_version: "{{ __glm_server_driver_version }}"
+    common_nvidia_packages: "{{ __glm_server.driver_packages or (ansible_facts.distribution | glm_driver_packages(__glm_server_driver_version)).host }}"
 
 - name: Look at what dkms built
   glm_host_facts:
@@ -40,7 +40,7 @@
   ansible.builtin.command:
     argv: [dkms, autoinstall, -k, "{{ __glm_server_host.kernels[item] }}"]
   loop: [running, next]
-  when: __glm_server_host.built[item] != glm_server_driver_version
+  when: __glm_server_host.built[item] != __glm_server_driver_version
   changed_when: true
   failed_when: false  # the check that follows explains a failure
 

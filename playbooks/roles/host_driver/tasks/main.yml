@@ -16,7 +16,7 @@
   ansible.builtin.assert:
     that:
       - __glm_server_host.built.next != ''
-      - __glm_server_host.built.next == glm_server_driver_version or not __glm_server_host.is_ours
+      - __glm_server_host.built.next == __glm_server_driver_version or not __glm_server_host.is_ours
     fail_msg: >-
       The driver is not built for {{ __glm_server_host.kernels.next }}, which boots next, so do not reboot.
       `dkms autoinstall -k {{ __glm_server_host.kernels.next }}` shows why. Raise glm_server_driver_version, or

@@ -1,13 +1,13 @@
 ---
 - name: Set the IOMMU's mode
   ansible.builtin.script:
-    cmd: "iommu.sh {{ 'iommu=pt' if glm_server_iommu == 'pt' else 'iommu=off amd_iommu=off intel_iommu=off' }}"
+    cmd: "iommu.sh {{ 'iommu=pt' if __glm_server.iommu == 'pt' else 'iommu=off amd_iommu=off intel_iommu=off' }}"
   register: __host_pci_iommu
   changed_when: "'changed' in __host_pci_iommu.stdout | default('')"
-  when: glm_server_iommu != 'keep'
+  when: __glm_server.iommu != 'keep'
 
 - name: Install what turns ACS off
-  when: glm_server_disable_acs
+  when: __glm_server.disable_acs
   block:
     - name: Install setpci
       ansible.builtin.include_role:
@@ -25,9 +25,9 @@
 - name: Turn ACS off now and at each boot, or stop doing so
   ansible.builtin.systemd_service:
     name: glm-server-acs.service
-    enabled: "{{ glm_server_disable_acs }}"
-    state: "{{ 'started' if glm_server_disable_acs else 'stopped' }}"
+    enabled: "{{ __glm_server.disable_acs }}"
+    state: "{{ 'started' if __glm_server.disable_acs else 'stopped' }}"
     daemon_reload: true
   register: __host_pci_acs
-  failed_when: __host_pci_acs is failed and glm_server_disable_acs
+  failed_when: __host_pci_acs is failed and __glm_server.disable_acs
   when: not ansible_check_mode

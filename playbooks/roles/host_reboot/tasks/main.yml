@@ -3,7 +3,7 @@
   glm_host_facts:
 
 - name: Reboot, as the inventory allows
-  when: glm_server_allow_reboot and __host_reboot_reasons | length > 0 and not ansible_check_mode
+  when: __glm_server.allow_reboot and __host_reboot_reasons | length > 0 and not ansible_check_mode
   block:
     - name: Reboot
       ansible.builtin.reboot:
@@ -22,9 +22,9 @@
   ansible.builtin.assert:
     that: not __host_reboot_reasons
     fail_msg: >-
-      {{ 'Even after a reboot' if glm_server_allow_reboot else 'The host needs a reboot' }}:
+      {{ 'Even after a reboot' if __glm_server.allow_reboot else 'The host needs a reboot' }}:
       {{ __host_reboot_reasons | join('; ') }}.
-      {{ 'See `journalctl -b -u glm-server-gpus` and `dmesg` on the host.' if glm_server_allow_reboot
+      {{ 'See `journalctl -b -u glm-server-gpus` and `dmesg` on the host.' if __glm_server.allow_reboot
          else 'Reboot it and run this again, or set glm_server_allow_reboot.' }}
     quiet: true
   when: not ansible_check_mode

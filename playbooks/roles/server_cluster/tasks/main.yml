@@ -1,7 +1,7 @@
 ---
 - name: Read the cluster interface's address
   ansible.builtin.command:
-    argv: [ip, -json, "-4", address, show, dev, "{{ glm_server_cluster_interface }}"]
+    argv: [ip, -json, "-4", address, show, dev, "{{ __glm_server.cluster_interface }}"]
   register: __server_cluster_shown
   changed_when: false
   failed_when: false
@@ -31,4 +31,4 @@
       ansible.builtin.set_fact:
         __server_cluster_arguments:
           - --hosts={{ __server_cluster_addresses | join(',') }}
-          - --cluster-interface={{ glm_server_cluster_interface }}
+          - --cluster-interface={{ __glm_server.cluster_interface }}

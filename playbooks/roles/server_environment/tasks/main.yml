@@ -39,6 +39,9 @@
         mode: "0644"
 
     - name: Install the locked dependencies, the patches and the project; a first run takes minutes
-      ansible.builtin.script:
-        cmd: build.sh {{ __glm_server_root }} {{ __server_environment_venv }} {{ __server_environment_release }}
-      environment: "{{ glm_server_install_env }}"
+      glm_run:
+        argv: >-
+          {{ ['sh', '-c', lookup('ansible.builtin.file', 'build.sh'), 'build.sh',
+              __glm_server_root, __server_environment_venv, __server_environment_release] }}
+        env: "{{ __glm_server.install_env | to_json }}"
+      changed_when: true

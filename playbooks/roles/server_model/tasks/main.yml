@@ -1,12 +1,12 @@
 ---
 - name: Assume the model as it is named
   ansible.builtin.set_fact:
-    __server_model_words: "{{ [glm_server_model] | select | list }}"
+    __server_model_words: "{{ [__glm_server.model] | select | list }}"
 
 - name: Plan and fetch the model
   when: __server_environment_built.stat.exists or not ansible_check_mode
   vars:
-    __server_model_is_remote: "{{ glm_server_model != '' and not glm_server_model.startswith('/') }}"
+    __server_model_is_remote: "{{ __glm_server.model != '' and not __glm_server.model.startswith('/') }}"
     # Not runuser, which would reset the limit on locked memory.
     __server_model_as_the_service: [setpriv, --reuid=glm-server, --regid=glm-server, --init-groups, env, HOME=/var/lib/glm-server]
   block:
@@ -18,17 +18,19 @@
              + ([] if __server_model_is_remote else __server_model_as_the_service)
              + [__server_environment_release ~ '/glm-server', 'serve'] + __server_model_words
              + __glm_server_serve_arguments + ['--dry-run'] }}
-        env: "{{ glm_server_install_env | combine(__glm_server_env, {'GLM_SERVER_MODELS': __glm_server_pulled, 'GLM_SERVER_API_KEY': 'unused'}) }}"
-        hf_token: "{{ glm_server_hf_token }}"
+        env: >-
+          {{ __glm_server.install_env | combine(__glm_server_env, {'GLM_SERVER_MODELS': __glm_server_pulled, 'GLM_SERVER_API_KEY': 'unused'})
+             | to_json }}
+        hf_token: "{{ __glm_server.hf_token }}"
       register: __server_model_plan
       # The model that serves now holds the memory that this one will get.
       failed_when: __server_model_plan.rc != 0 and 'would fit' not in __server_model_plan.msg
 
     - name: Download it while the old one serves; this can take hours, and resumes
       glm_run:
-        argv: ["{{ __server_environment_release }}/glm-server", pull, "{{ glm_server_model }}"]
-        env: "{{ glm_server_install_env | combine({'GLM_SERVER_MODELS': __glm_server_pulled}) }}"
-        hf_token: "{{ glm_server_hf_token }}"
+        argv: ["{{ __server_environment_release }}/glm-server", pull, "{{ __glm_server.model }}"]
+        env: "{{ __glm_server.install_env | combine({'GLM_SERVER_MODELS': __glm_server_pulled}) | to_json }}"
+        hf_token: "{{ __glm_server.hf_token }}"
       register: __server_model_pull
       changed_when: "'Pulling' in __server_model_pull.msg"
       when: __server_model_is_remote and (__glm_server_pulled in __server_model_plan.stdout or not ansible_check_mode)

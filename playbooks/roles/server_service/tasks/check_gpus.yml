@@ -2,7 +2,7 @@
 - name: Ask selftest what it would try, since most changes of arguments leave that as it is
   glm_run:
     argv: "{{ __server_service_as_its_user + ['selftest'] + __server_service_arguments + ['--dry-run'] }}"
-    env: "{{ __glm_server_env }}"
+    env: "{{ __glm_server_env | to_json }}"
   register: __server_service_miniature
 
 - name: Look for an earlier pass of that, with this release, driver and environment
@@ -22,7 +22,7 @@
     - name: Run doctor and selftest as the service's user; this takes minutes
       glm_run:
         argv: "{{ __server_service_as_its_user + item }}"
-        env: "{{ __glm_server_env }}"
+        env: "{{ __glm_server_env | to_json }}"
       loop:
         - [doctor]
         - "{{ ['selftest'] + __server_service_arguments }}"

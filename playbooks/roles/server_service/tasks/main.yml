@@ -21,6 +21,7 @@
     dest: "{{ item.key }}"
     mode: "{{ item.value }}"
   loop: "{{ __server_service_files | dict2items }}"
+  diff: "{{ ansible_diff_mode and item.key != '/etc/glm-server/alert' }}"  # it may hold a webhook
   loop_control:
     label: "{{ item.key }}"
 
@@ -40,6 +41,7 @@
     owner: root
     group: "{{ omit if ansible_check_mode else 'glm-server' }}"
     mode: "0750"
+  diff: false  # glm_server_env may hold tokens
 
 - name: Switch to it
   ansible.builtin.include_tasks: switch.yml

@@ -9,7 +9,7 @@
 
 - name: Refuse to delete models
   ansible.builtin.assert:
-    that: (glm_server_models_dir ~ '/') is not match('(/opt|/var/lib)/glm-server/')
+    that: (__glm_server.models_dir ~ '/') is not match('(/opt|/var/lib)/glm-server/')
     fail_msg: The models lie inside what is removed. Move them, and change glm_server_models_dir.
     quiet: true
 
@@ -25,7 +25,7 @@
     state: absent
   loop: >-
     {{ __server_service_files | list
-       + ['api-key', 'keys', 'tls.crt', 'tls.key'] | map('regex_replace', '^', '/etc/glm-server/') | list
+       + ['api-key', 'api-key-is-given', 'keys', 'tls.crt', 'tls.key'] | map('regex_replace', '^', '/etc/glm-server/') | list
        + ['/usr/local/bin/glm-server', '/usr/bin/glm-server',
           '/var/cache/glm-server.tar', '/var/lib/glm-server'] }}
 

@@ -1,16 +1,30 @@
 ---
+- name: Note that the API key is the inventory's
+  ansible.builtin.copy:
+    content: "version 1: api-key is replaced when glm_server_api_key leaves the inventory.\n"
+    dest: /etc/glm-server/api-key-is-given
+    mode: "0644"
+  when: __glm_server.api_key != ''
+
 - name: Store the given API key
   ansible.builtin.copy:
-    content: "{{ glm_server_api_key }}\n"
+    content: "{{ __glm_server.api_key }}\n"
     dest: /etc/glm-server/api-key
     mode: "0640"
   no_log: true
   diff: false
-  when: glm_server_api_key | string != ''
+  when: __glm_server.api_key != ''
 
-- name: Make an API key if there is none
+- name: Revoke an API key that the inventory no longer gives
   ansible.builtin.shell:
-    cmd: umask 077 && python3 -c 'import secrets; print(secrets.token_hex(24))' >key.new && mv key.new api-key
+    cmd: "{{ __server_service_make_key }} && rm api-key-is-given"
+    chdir: /etc/glm-server
+    removes: /etc/glm-server/api-key-is-given
+  when: __glm_server.api_key == ''
+
+- name: Make an API key if there is none  # noqa: command-instead-of-shell
+  ansible.builtin.shell:
+    cmd: "{{ __server_service_make_key }}"
     chdir: /etc/glm-server
     creates: /etc/glm-server/api-key
   when: not ansible_check_mode
@@ -38,6 +52,6 @@
     dest: /etc/glm-server/{{ item.key }}
     group: "{{ omit if ansible_check_mode else 'glm-server' }}"
     mode: "0640"
-  loop: "{{ {'tls.crt': glm_server_tls_cert, 'tls.key': glm_server_tls_key} | dict2items }}"
+  loop: "{{ {'tls.crt': __glm_server.tls_cert, 'tls.key': __glm_server.tls_key} | dict2items }}"
   diff: false
-  when: glm_server_tls_cert != ''
+  when: __glm_server.tls_cert != ''

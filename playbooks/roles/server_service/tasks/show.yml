@@ -13,7 +13,7 @@
   ansible.builtin.debug:
     msg: |
       {{ __server_service_answer.stdout }}
-      Address: {{ __server_service_scheme }}://{{ __server_service_address }}:{{ glm_server_port }}/v1
+      Address: {{ __server_service_scheme }}://{{ __server_service_address }}:{{ __glm_server.port }}/v1
       API key, on the host: {{ (__glm_server_attach + ['cat', '/etc/glm-server/api-key']) | join(' ') }}
 
 - name: Warn of keys in the clear
@@ -21,4 +21,4 @@
     msg: >-
       WARNING: the server has no TLS, so keys and prompts cross the network in the clear.
       Set glm_server_tls_cert and glm_server_tls_key, unless a VPN or a proxy protects them.
-  when: glm_server_tls_cert == '' and glm_server_host is not match('127\.|::1$|localhost$')
+  when: __glm_server.tls_cert == '' and __glm_server.host is not match('127\.|::1$|localhost$')

@@ -19,7 +19,7 @@
   block:
     - name: Check the GPUs with this release, which stops the old one
       ansible.builtin.include_tasks: check_gpus.yml
-      when: __glm_server_uses_gpus and glm_server_check_gpus
+      when: __glm_server_uses_gpus and __glm_server.check_gpus
 
     - name: Stop at a failed check, on each host of this server
       ansible.builtin.assert:
