@@ -109,9 +109,9 @@ def test_a_grammar_that_allows_nothing_or_nests_without_end(http, grammar):
 
 def test_a_reply_with_no_limit_ends_before_it_has_too_many_logprobs(http):
     body = {"input_ids": [[1]] * 8, "return_logprob": True, "top_logprobs_num": 128}
-    body |= {"token_ids_logprob": [[*range(256)]] * 8}
+    body |= {"token_ids_logprob": [[*range(256)]] * 8, "return_text_in_logprobs": True}
     replies = http.post(GENERATE, json=body | sampling(max_new_tokens=None, ignore_eos=True)).json()
-    assert {len(it["output_ids"]) for it in replies} == {262_144 // (8 * (128 + 256))}
+    assert {len(it["output_ids"]) for it in replies} == {131_072 // (8 * (128 + 256))}
 
 
 def test_broken_json_gets_400(http):

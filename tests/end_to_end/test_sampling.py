@@ -16,11 +16,11 @@ from tests.support.oracle import oracle_of
 from tests.support.plain_sampling import chances
 from tests.support.sampling_cases import (  # noqa: F401
     OVERBOOKED,
-    PENALIZED,
     Served,
     random_prompt,
     test_a_seed_repeats_and_another_differs,
     test_filters_hold_at_every_position,
+    test_penalties_after_a_retraction,
     test_penalties_alone,
     test_penalties_among_other_requests,
     test_the_longest_prompts_are_answered_to_the_end_of_the_context,
@@ -51,15 +51,6 @@ def served(request, tiny, tiny_file, tmp_path_factory):
         it.kind, chat = request.param, {"messages": [{"role": "user", "content": GREETING}]}
         prompts = [it.request("/v1/tokenize", chat)["tokens"], random_prompt(61)]
         yield Served(it, oracle, open_model(file).vocabulary.stop_ids(), EXACT, prompts)
-
-
-def test_penalties_after_a_retraction(served):
-    options = [each | {"max_new_tokens": 150} for each in (PENALIZED[:4] * 2)]
-    prompts = [random_prompt(20, seed) for seed in range(len(options))]
-    replies = served.generate(prompts, options)
-    assert sum(reply["meta_info"]["num_retractions"] for reply in replies) > 0
-    for case in zip(prompts, options, replies, strict=True):
-        served.assert_greedy(*case)
 
 
 def test_min_tokens_that_a_reply_reaches_anyway_change_nothing(served):

@@ -6,13 +6,27 @@ Extend this one instead.
 
 import pytest
 
+from glm_server.checkpoint.model import open_model
 from tests.gpu_path import traffic
 from tests.gpu_path.traffic import WITHIN_TOP_K, is_close
 from tests.support.agreement import prefill_errors
+from tests.support.sampling_cases import (  # noqa: F401
+    Served,
+    test_a_seed_repeats_and_another_differs,
+    test_filters_hold_at_every_position,
+    test_penalties_alone,
+    test_penalties_among_other_requests,
+    test_the_longest_prompts_are_answered_to_the_end_of_the_context,
+)
 from tests.support.simulated import cards, simulated_server
 
 pytestmark = [pytest.mark.gpu_path, pytest.mark.xdist_group("compiled")]
-SIZES = "--context=768", "--max-running-requests=8", "--chunked-prefill-size=256"
+SIZES = (
+    "--context=768",
+    "--max-total-tokens=896",
+    "--max-running-requests=8",
+    "--chunked-prefill-size=256",
+)
 TWO_LAYERS_IN_RAM = "--expert-ram=2MiB", "--expert-slots=2"
 
 
@@ -29,6 +43,13 @@ def server(model, tmp_path_factory):
     variables = cards(folder, kernels="compiled", SIMCARD_FORK="0")
     with simulated_server(folder, *arguments, key="admin-77d02e", **variables) as server:
         yield server
+
+
+@pytest.fixture
+def served(server, model):
+    stop_ids = open_model(server.folder / "m.gguf").vocabulary.stop_ids()
+    prompts = [traffic.prompt(9), traffic.prompt(61)]
+    return Served(server, model.oracle, stop_ids, traffic.LOGIT_NOISE, prompts)
 
 
 def test_prompts(server, model):

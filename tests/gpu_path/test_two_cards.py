@@ -2,6 +2,7 @@
 
 import pytest
 
+from glm_server.checkpoint.model import open_model
 from glm_server.demo.lines import DEMO_MODEL, GREETING, HELLO
 from glm_server.serving.checks.selftest import resumes_from_ram
 from glm_server.serving.client import Client
@@ -9,14 +10,24 @@ from synthetic.tiny import Tiny
 from tests.gpu_path import traffic
 from tests.gpu_path.traffic import WITHIN_TOP_K, is_close
 from tests.support.oracle import oracle_of
+from tests.support.sampling_cases import (  # noqa: F401
+    OVERBOOKED,
+    Served,
+    test_a_seed_repeats_and_another_differs,
+    test_filters_hold_at_every_position,
+    test_penalties_after_a_retraction,
+    test_penalties_alone,
+    test_penalties_among_other_requests,
+    test_the_longest_prompts_are_answered_to_the_end_of_the_context,
+)
 from tests.support.servers import run_cli
 from tests.support.simulated import Journal, cards, simulated_server
 
 pytestmark = [pytest.mark.gpu_path, pytest.mark.xdist_group("two cards")]
-POOL = 2048
+POOL = 768
 FLAGS = (
     *("--cache-shards=2", "--mtp", "--expert-ram=1GiB", "--expert-slots=2", "--ram-cache=128MiB"),
-    *("--context=1024", "--max-running-requests=8", "--chunked-prefill-size=256"),
+    *("--context=640", "--max-running-requests=8", "--chunked-prefill-size=256"),
     f"--max-total-tokens={POOL}",
 )
 
@@ -29,8 +40,16 @@ def oracle():
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("two cards")
-    with simulated_server(folder, *FLAGS, **cards(folder, 2)) as server:
+    with simulated_server(folder, *FLAGS, **cards(folder, 2, **OVERBOOKED)) as server:
         yield server
+
+
+@pytest.fixture
+def served(server, oracle):
+    chat = {"messages": [{"role": "user", "content": GREETING}]}
+    prompts = [server.request("/v1/tokenize", chat)["tokens"], traffic.prompt(61)]
+    stop_ids = open_model(DEMO_MODEL).vocabulary.stop_ids()
+    return Served(server, oracle.oracle, stop_ids, traffic.LOGIT_NOISE, prompts)
 
 
 def test_a_batch_that_shrinks_through_the_graphs(server, oracle):

@@ -11,6 +11,7 @@ from synthetic.tiny import WIDE_TOP_K, mixed_model
 from tests.support.agreement import decode_errors
 
 WITHIN_TOP_K, BEYOND_TOP_K = 0.08, 0.2  # medians of bf16's error
+LOGIT_NOISE = 0.4  # the most, within top-k; the penalties that are tried are 1.5 and more
 LENGTHS = 5, 17, WIDE_TOP_K + 1, 600
 _HELLO = {"model": "glm-5", "messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 4}
 _TOOL = {"name": "f", "strict": True, "parameters": {"type": "object", "properties": {}}}

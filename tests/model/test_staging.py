@@ -1,11 +1,17 @@
+import shutil
+
 import numpy as np
 import pytest
 import torch
 
 from glm_server.base.errors import Refusal
 from glm_server.checkpoint.header import TensorInfo
+from glm_server.checkpoint.model import open_model
 from glm_server.checkpoint.quant_types import QUANT_TYPES
+from glm_server.demo.lines import DEMO_MODEL
+from glm_server.kernels.ops import load_ops
 from glm_server.model import staging
+from glm_server.model.loading import Loader
 from glm_server.planning.kernel_memory import PACKED_ROWS
 from glm_server.planning.placement import Slice
 
@@ -44,3 +50,11 @@ def test_a_file_that_shrinks_is_named(tensor, tmp_path):
     chunks = staging.chunks_of(Slice(tensor, range(200), range(128), range(5), 5))
     with pytest.raises(Refusal, match="shrank"):
         list(staging.stream(chunks, DEVICE))
+
+
+def test_a_file_that_is_replaced_after_its_header_was_read_is_refused(tmp_path):
+    model = open_model(shutil.copy(DEMO_MODEL, tmp_path / "m.gguf"))
+    (tmp_path / "other").write_bytes(bytes(DEMO_MODEL.stat().st_size))
+    (tmp_path / "other").rename(tmp_path / "m.gguf")
+    with pytest.raises(Refusal, match="changed while loading"):
+        Loader(model, load_ops("torch"), DEVICE, torch.bfloat16, 64).decoder()

@@ -68,6 +68,16 @@ def test_penalties_among_other_requests(served):
         served.assert_greedy(*case)
 
 
+def test_penalties_after_a_retraction(served):
+    """Eight requests outgrow their first page together, in a pool of twelve."""
+    options = [each | {"max_new_tokens": 32} for each in (PENALIZED[:3] * 3)[:8]]
+    prompts = [random_prompt(40, seed) for seed in range(len(options))]
+    replies = served.generate(prompts, options)
+    assert sum(reply["meta_info"]["num_retractions"] for reply in replies) > 0
+    for case in zip(prompts, options, replies, strict=True):
+        served.assert_greedy(*case)
+
+
 def test_a_seed_repeats_and_another_differs(served):
     prompt, hot = random_prompt(150, seed=9), {"temperature": 5, "top_p": 0.95}
     first, again, other, none = (

@@ -21,7 +21,7 @@ MAX_CHOICES = 64  # n
 MAX_SEQUENCES = 256  # prompts times n
 MAX_TOP_LOGPROBS = 128
 MAX_LOGPROBS = 4 << 20  # in one reply
-MAX_LOGPROBS_AT_ONCE = 1 << 18  # since every other stream waits while they are written out
+MAX_LOGPROBS_AT_ONCE = 1 << 17  # with their texts; every other stream waits while those are written
 MAX_NESTING = 200
 MAX_RULES = 4000
 _DEFAULT_NEW_TOKENS = 128  # of /generate
@@ -180,13 +180,14 @@ def hold_logprobs(request: Any, prompt_tokens: int, sequences: int, is_unbounded
         return
     start, sampling = request.logprob_start_len, request.sampling_params
     scored = prompt_tokens - start if start is not None and start >= 0 else 0
-    room = (MAX_LOGPROBS if request.stream else MAX_LOGPROBS_AT_ONCE) // width - scored
+    at_once = MAX_LOGPROBS_AT_ONCE if request.return_text_in_logprobs else MAX_LOGPROBS
+    room = (MAX_LOGPROBS if request.stream else at_once) // width - scored
     wanted = sampling.get("max_new_tokens", _DEFAULT_NEW_TOKENS)
     if (wanted is None or is_unbounded) and room > 0:
         wanted = sampling["max_new_tokens"] = room if wanted is None else min(wanted, room)
-    if wanted is None or wanted > room or scored * width > MAX_LOGPROBS_AT_ONCE:
+    if wanted is None or wanted > room or scored * width > at_once:
         raise ValueError(
-            f"a reply may hold {MAX_LOGPROBS_AT_ONCE:,} top logprobs at once, and a stream "
+            f"a reply may hold {at_once:,} top logprobs at once, and a stream "
             f"{MAX_LOGPROBS:,} in all: lower n, top_logprobs or max_tokens, or stream the reply"
         )
 

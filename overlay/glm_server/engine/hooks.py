@@ -128,6 +128,7 @@ HOOKS: dict[Where, Iterable[Around | Instead]] = {
         Around("sglang.srt.layers.sampler.Sampler._sample_from_probs", steps.draw),
         Around(f"{_EAGLE}.eagle_sample", steps.verify),
         Instead(f"{_EAGLE}.sampling_softmax", steps.verifying_softmax, is_given_original=True),
+        Around("sglang.srt.layers.logprob_processor.compute_spec_logprobs", steps.score_drafts),
         Around(f"{_REQUEST}._check_vocab_boundary_finish", steps.fail_on_nan),
         Around(f"{_ADDER}.add_one_req", seeded_prefill.add_prompt),
         Around(f"{_ADDER}.add_chunked_req", seeded_prefill.continue_prompt),

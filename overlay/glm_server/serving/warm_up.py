@@ -20,7 +20,8 @@ _MOST_SEQUENCES = 256  # in one request
 _SAMPLED = {"temperature": 1, "top_p": 0.9, "top_k": 40}
 _SAMPLINGS: tuple[dict[str, Any], ...] = (
     {"temperature": 1, "top_p": 1, "top_k": -1},
-    _SAMPLED | {"min_p": 0.1},
+    {"temperature": 1, "top_p": 0.9, "top_k": -1},
+    _SAMPLED | {"min_p": 0.1, "sampling_seed": 0},
     {"frequency_penalty": 0.5, "presence_penalty": 0.5, "repetition_penalty": 1.1},
     {"logit_bias": {"0": 1}, "min_new_tokens": 2},
     {"regex": "[a-z]{8}", "ignore_eos": False},

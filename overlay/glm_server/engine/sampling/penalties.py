@@ -67,7 +67,10 @@ class Penalties:
         counts = self._counts[self._places][:, None].repeat(1, width, 1)
         if drafts is not None:
             before = counts.new_ones(len(own), width, width - 1).tril(-1)
-            counts.scatter_add_(2, drafts[self._rows, None].long().expand_as(before), before)
+            ids = (
+                drafts[self._rows, None].long().clamp(0, own.shape[2] - 1)
+            )  # a draft may be of NaN
+            counts.scatter_add_(2, ids.expand_as(before), before)
         frequency, presence, repetition, least = self._factors
         repeated = torch.where(own < 0, own * repetition, own / repetition)
         own = own.where(counts == 0, repeated - frequency * counts - presence)

@@ -130,6 +130,13 @@ def verifying_softmax(stock: Callable[..., Tensor], logits: Tensor, temperatures
     return probabilities
 
 
+def score_drafts(
+    stock: Callable[..., None], batch: Any, output: Any, tokens: Tensor, **options: Any
+) -> None:
+    """The mark of a NaN has no logit to look up."""
+    stock(batch, output, tokens.clamp(max=output.next_token_logits.shape[1] - 1), **options)
+
+
 def fail_on_nan(stock: Callable[..., bool], request: Any, *args: Any) -> bool:
     """Such a token is marked by an id past the vocabulary. sglang would call that a stop."""
     if is_marked := stock(request, *args):
