@@ -56,7 +56,7 @@ def record(**properties):
         INTEGER | {"enum": [1, "a"]},
         INTEGER | {"minimum": 0, "maximum": 2**64 - 1},
         STRING | {"format": "path", "maxLength": 2},
-        STRING | {"pattern": r"^(?!^[-+.]*$)(?!(x)[)])[a-c]+$"},
+        STRING | {"pattern": r"^[(?!]?[a-c]+$"},
     ],
     ids=str,
 )
@@ -117,8 +117,9 @@ def nested(schema):
         (chain_of_references(300, nested), "depths add up"),
         ({"enum": list(range(60_000))}, "50,000 parts"),
         ({"anyOf": [{"enum": ["a"], "pattern": "a"}] * 60}, "50,000 parts"),
+        (STRING | {"pattern": r"^(?!\.)[0-9.]+$"}, "lookahead"),
     ],
-    ids=["a chain", "a nested chain", "values", "patterns"],
+    ids=["a chain", "a nested chain", "values", "patterns", "a lookahead"],
 )
 def test_a_schema_past_a_limit_is_refused(schema, cause):
     with pytest.raises(ValueError, match=cause):

@@ -305,7 +305,7 @@ def tool_with(strict, **schema):
     "tool",
     [
         tool_with(False, type="string", pattern=r"^\p{L}+$"),
-        tool_with(True, type="string", pattern=r"^(?!\.)[0-9.]+$", format="email"),
+        tool_with(True, type="string", pattern=r"^[0-9.]+$", format="email"),
         tool_with(True, type="integer", minimum=0, maximum=2**64 - 1),
     ],
 )

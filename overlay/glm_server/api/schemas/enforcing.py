@@ -33,7 +33,7 @@ _REGEX_TOKEN = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|\(\?[=!]|.", re.DOTALL)
 
 
 def enforceable(schema: Any) -> Any:
-    """Whatever the result allows, `schema` does too, lookaheads and `format` aside."""
+    """Whatever the result allows, `schema` does too, `format` aside."""
     try:
         result = _Rewriter(schema).rewritten(schema)
     except (TypeError, AttributeError, RecursionError, SchemaError, UnknownType):
@@ -175,6 +175,8 @@ def _refuse_what_is_skipped(schema: Schema) -> None:
         raise Unenforceable("`multipleOf` for numbers that need not be whole")
     if "pattern" in schema and schema.keys() & {"minLength", "maxLength"}:
         raise Unenforceable("`pattern` together with a length")
+    if {"(?=", "(?!"} & set(_REGEX_TOKEN.findall(schema.get("pattern", ""))):
+        raise Unenforceable("a lookahead in a `pattern`")
 
 
 def _fitting_values(schema: Schema) -> list[Any]:
@@ -182,7 +184,7 @@ def _fitting_values(schema: Schema) -> list[Any]:
     if "const" in schema and "enum" in schema:
         values = merged({"enum": values}, {"enum": schema["enum"]})["enum"]
     if "pattern" in schema:  # pydantic matches in linear time, and Python's `re` may never end
-        text = core_schema.str_schema(pattern=_without_lookaheads(schema["pattern"]))
+        text = core_schema.str_schema(pattern=schema["pattern"])
         matches = SchemaValidator(text).isinstance_python
         values = [value for value in values if not isinstance(value, str) or matches(value)]
     others = {"type", "minLength", "maxLength", *KEYWORDS["number"]}
@@ -201,8 +203,6 @@ def _narrowed(schema: Schema) -> Schema:
         schema["type"] = implied[0]
     if schema.get("format") not in _FORMATS or schema.keys() & KEYWORDS["string"]:
         schema.pop("format", None)  # to JSON Schema it is only a note
-    if "pattern" in schema:
-        schema["pattern"] = _without_lookaheads(schema["pattern"])
     if "integer" in listed_types(schema):
         for key in schema.keys() & KEYWORDS["number"]:
             if ("ax" in key and schema[key] > _LARGEST) or (
@@ -213,15 +213,3 @@ def _narrowed(schema: Schema) -> Schema:
         rest = schema.get("additionalProperties", True)
         schema["properties"] = schema.get("properties", {}) | dict.fromkeys(unlisted, rest)
     return schema
-
-
-def _without_lookaheads(pattern: str) -> str:
-    kept, depth = [], 0
-    for token in _REGEX_TOKEN.findall(pattern):
-        if token in ("(?=", "(?!") or (depth and token == "("):
-            depth += 1
-        elif not depth:
-            kept.append(token)
-        elif token == ")":
-            depth -= 1
-    return "".join(kept)
