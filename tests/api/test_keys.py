@@ -9,6 +9,7 @@ from glm_server.api.gate import Gate
 from glm_server.api.key_edits import add_key, revoke_key
 from glm_server.api.key_file import Key, parse
 from glm_server.api.keys import KEY_VARIABLE, Source, find_key, find_source
+from glm_server.api.own_names import OwnNames
 from glm_server.api.tls import check_certificate
 from glm_server.base.errors import Refusal
 from tests.support.certificates import self_signed
@@ -24,7 +25,10 @@ def test_a_websocket_is_closed_to_a_key_holder(key, opens):
     scope = {"type": "websocket", "path": "/v1/models", "headers": [(b"x-api-key", key.encode())]}
     asyncio.run(
         Gate(
-            accept, Access([Source((Key("a", "user"), Key("b", "admin", "admin")))]), lambda: False
+            accept,
+            Access([Source((Key("a", "user"), Key("b", "admin", "admin")))]),
+            OwnNames("localhost"),
+            lambda: False,
         )(scope, None, sent.put)
     )
     assert sent.get_nowait()["type"] == ("websocket.accept" if opens else "websocket.close")

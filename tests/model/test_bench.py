@@ -78,7 +78,7 @@ def test_experts_in_ram_are_timed_with_their_hit_rates(tmp_path):
 def test_the_random_file_is_a_working_model(tmp_path):
     device = torch.device("cpu")
     gguf = open_model(write_set(Blueprint(layers=2, dense_layers=1).as_toy(), tmp_path))
-    fill_files(gguf, device)
+    gguf = fill_files(gguf, device)
     decoder = Loader(gguf, load_ops("torch"), device, torch.float32, 64).decoder()
     (logprobs,) = next_token_logprobs(decoder, [list(range(9))])
     assert len(set(logprobs)) == 8

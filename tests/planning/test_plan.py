@@ -155,7 +155,7 @@ def test_remedies_are_those_that_work(planned):
     plan = planned("4x96", tp=4, shards=1, context=1 << 19)
     remedies = "\n".join(remedies_for(plan))
     assert "fp8_e4m3" in remedies
-    assert f"--context {plan.max_tokens}" in remedies
+    assert f"--context {plan.max_tokens - 128}" in remedies
     assert "--tp 4 --pp 1 --cache-shards 2" in remedies
     assert remedies_for(planned("2x96"))[0] == "more cards: 1 more of 96.0 GiB"
 
@@ -249,7 +249,7 @@ def test_the_cache_of_other_architectures(tmp_path, keys, size, is_bound):
 )
 def test_remedies_include_leaving_out_an_option(planned, option, flag):
     context = planned("4x96", tp=4).max_tokens // 2
-    need = planned("4x96", tp=4, context=context).stages[0].needed(context)
+    need = planned("4x96", tp=4, context=context).stages[0].needed(context + 128)
     plan = make_plan(
         planned("4x96").model, [need] * 4, Workload(4, context=context, shards=1, **option)
     )

@@ -25,7 +25,7 @@ def prompts_of(request):
 
 
 def status(context, pool, most_waiting=1024):
-    longest = min(context, pool) - 7
+    longest = min(context - 7, pool - 2 * PAGE - 1)
     return {"longest_prompt": longest, "cache_tokens": pool, "most_waiting": most_waiting}
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from glm_server.checkpoint.header import TensorInfo
-from glm_server.checkpoint.model import GgufModel
+from glm_server.checkpoint.model import GgufModel, open_model
 from glm_server.kernels.matrix import PackedMatrix
 from glm_server.kernels.ops import Ops
 from glm_server.kernels.tools import samples
@@ -33,7 +33,9 @@ def _blocks(
     return samples.random_blocks(tensor.type, stack, rows, columns, device)
 
 
-def fill_files(gguf: GgufModel, device: torch.device) -> None:
+def fill_files(gguf: GgufModel, device: torch.device) -> GgufModel:
+    """Returns the model as it then is, since a loader refuses files that changed under it."""
+
     def write(tensor: TensorInfo, data: memoryview) -> None:
         with Path(tensor.file).open("r+b") as file:
             file.seek(tensor.offset, os.SEEK_SET)
@@ -47,6 +49,7 @@ def fill_files(gguf: GgufModel, device: torch.device) -> None:
             writes.append(pool.submit(write, tensor, blocks.flatten().cpu().numpy().data))
     for each in writes:
         each.result()
+    return open_model(Path(gguf.files[0]))
 
 
 def random_matrices(

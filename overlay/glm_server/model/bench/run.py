@@ -57,7 +57,7 @@ def run_benchmark(settings: Settings) -> Report:
         )
         if settings.llama_cpp:
             _check_disk(gguf, folder)
-            fill_files(gguf, device)
+            gguf = fill_files(gguf, device)
         half = blueprint.layers // 2 if settings.llama_cpp and not settings.expert_ram else 0
         _time_ours(settings, gguf, device, half, report)
         if settings.expert_ram:
