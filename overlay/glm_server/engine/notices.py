@@ -20,6 +20,7 @@ _BESIDE_THE_POINT = re.compile(
     "|Using fallback token IDs"
     "|DSA with TP mode is active"
     "|to compile after serving started"  # the warm-up is there to compile them
+    "|KV cache pool is full"  # the warm-up's largest batch, in a small pool
 )
 _UNWANTED = re.compile("the budget is not enforced|emitted invalid JSON arguments")
 _LONGEST = 500

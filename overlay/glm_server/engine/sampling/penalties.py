@@ -48,7 +48,7 @@ class Penalties:
         stops = list(map(_stop_ids, requests))
         most = max(map(len, stops))
         self._stops = on_device([(it * most)[:most] for it in stops], torch.int64, device)
-        if batch.forward_mode.is_extend():
+        if batch.forward_mode.is_extend() and not batch.forward_mode.is_target_verify():
             decoding = set(map(id, batch.decoding_reqs or ()))
             for request, place in zip(requests, self._places.split(1), strict=True):
                 if id(request) not in decoding:
