@@ -37,6 +37,7 @@ class _AfterImport:
 
             def execute_and_install(module):
                 execute(module)
+                importlib.import_module("torch")  # first, or its stand-in would import in a circle
                 own, _, function = _STAND_INS[name].partition(".")
                 stand_in = importlib.import_module(f"tests.simulator.stand_ins.{own}")
                 getattr(stand_in, function)(module)
