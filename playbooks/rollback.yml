@@ -2,6 +2,9 @@
 - name: Check the inventory
   ansible.builtin.import_playbook: inventory.yml
 
+- name: Read the inventory
+  ansible.builtin.import_playbook: settings.yml
+
 - name: Return to the generation that served before this one
   hosts: glm_servers
   gather_facts: false

@@ -1,4 +1,7 @@
 ---
+- name: Read the inventory
+  ansible.builtin.import_playbook: settings.yml
+
 - name: Show the service's status or log
   hosts: glm_servers
   gather_facts: false
