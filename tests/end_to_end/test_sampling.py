@@ -92,7 +92,7 @@ def test_many_clients_in_a_small_pool(served):
     prefixes = [random_prompt(length, seed=4) for length in (70, 130, 140, 200, 200, 260)]
     jobs = [
         (draw.choice(prefixes) + random_prompt(draw.randint(1, 20), seed), draw.choice([3, 40, 90]))
-        for seed in range(30)
+        for seed in range(24)
     ]
 
     def ask(number):
@@ -104,6 +104,10 @@ def test_many_clients_in_a_small_pool(served):
     aborted = metric(served.server, "sglang:num_aborted_requests_total")
     with ThreadPoolExecutor(8) as pool:
         replies = list(pool.map(ask, range(len(jobs))))
+    # Whatever the timing above, these outgrow the pool together.
+    crowd = [random_prompt(50, seed) for seed in range(8)]
+    jobs += [(prompt, 90) for prompt in crowd]
+    replies += served.server.generate(crowd, 90)
     # One after the other, these push each other out of the pool.
     jobs += [([*prefix, 0], 2) for prefix in prefixes * 2]
     replies += [served.server.generate(*job) for job in jobs[len(replies) :]]
