@@ -132,7 +132,7 @@ async def _run(url: str, server: psutil.Process, rounds: int, timed: bool) -> Re
             outcomes.update(await asyncio.gather(*map(one_stream, range(STREAMS)), *bad))
             megabytes.append(sum(process.memory_full_info().pss for process in processes) / 1e6)
         rate = outcomes["equal"] * NEW_TOKENS / (time.monotonic() - start)
-        metrics = (await client.get("/metrics")).text
+        metrics = (await client.get("/metrics", headers=_key_of("monitor"))).text
         harms = await measure_harms(client, processes) if timed else []
     counts = re.findall(r"(?m)^sglang:num_retracted_requests_total\S* (\S+)$", metrics)
     result = Result(
@@ -150,7 +150,8 @@ def measure(rounds: int, timed: bool, shards: int) -> Result:
     with tempfile.TemporaryDirectory() as folder:
         flags = ["--device=cpu", "--dtype=float32", f"--cache-shards={shards}", *_CRAMPED]
         keys = Path(folder, "keys")
-        keys.write_text("".join(f"{name} {name}-key\n" for name in (*_TEAM, _OTHERS)))
+        users = "".join(f"{name} {name}-key\n" for name in (*_TEAM, _OTHERS))
+        keys.write_text(users + "monitor monitor-key metrics\n")
         with trial_server([*flags, f"--api-key-file={keys}"], Path(folder) / "log") as (
             client,
             server,

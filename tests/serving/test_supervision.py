@@ -163,7 +163,7 @@ def test_an_idle_server_stops_soon_and_leaves_nothing(tmp_path, split):
 
 @pytest.mark.slow
 def test_a_disk_that_fills_up_does_not_end_the_server(tmp_path):
-    (disk := tmp_path / "disk").mkdir()
+    (disk := tmp_path / "a-path-that-is-too-long-for-a-unix-socket".ljust(110, "-")).mkdir()
     script = f'mount -t tmpfs -o size=8M disk {disk} && exec "$@"'
     program = "unshare", "--map-root-user", "--mount", "sh", "-c", script, "-", GLM_SERVER, "serve"
     with serving(tmp_path, program=program, TMPDIR=str(disk)) as server:

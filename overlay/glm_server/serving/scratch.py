@@ -14,6 +14,8 @@ from glm_server.planning.sizes import format_bytes
 SHARED_MEMORY_VARIABLE = "GLM_SERVER_SHARED_MEMORY"
 _SHARED_MEMORY = Path("/dev/shm")
 _LEAST_BYTES = 1 << 20
+# sglang makes Unix sockets in TMPDIR, and their paths may have only 107 bytes.
+_SHORT_LINK = "tmp"
 
 
 @contextmanager
@@ -23,6 +25,7 @@ def scratch_folder() -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="glm-server-") as name:
         shared = _shared_folder(Path(name))
         shared.mkdir(0o700)
+        (shared / _SHORT_LINK).symlink_to(name)
         try:
             yield Path(name)
         finally:
@@ -35,7 +38,7 @@ def scratch_environment(folder: Path) -> dict[str, str]:
     shared = str(_shared_folder(folder))
     # Metrics are mapped files, so a full disk would end the server with SIGBUS.
     return {
-        "TMPDIR": str(folder),
+        "TMPDIR": f"{shared}/{_SHORT_LINK}",
         "PROMETHEUS_MULTIPROC_DIR": shared,
         SHARED_MEMORY_VARIABLE: shared,
     }
