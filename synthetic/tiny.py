@@ -14,7 +14,7 @@ import torch
 from transformers import GlmMoeDsaConfig, GlmMoeDsaForCausalLM
 
 from glm_server.checkpoint.quant_types import QUANT_TYPES, QuantType
-from glm_server.kernels.tools.samples import random_blocks
+from glm_server.kernels.samples import random_blocks
 from synthetic.gguf_writer import gguf_metadata, gguf_tensors, write_gguf
 from synthetic.tokenizer import build_tokenizer
 

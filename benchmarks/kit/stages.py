@@ -18,9 +18,9 @@ import torch
 from glm_server.base.errors import exit_on_refusal
 from glm_server.checkpoint.model import open_model
 from glm_server.kernels.ops import Kind, load_ops
-from glm_server.kernels.tools.graphs import capture
-from glm_server.kernels.tools.offline.compiler import compile_ahead
-from glm_server.kernels.triton_ops.launch import recording, target_of
+from glm_server.kernels.triton.runtime.graphs import capture
+from glm_server.kernels.triton.runtime.launch import recording, target_of
+from glm_server.kernels.triton.runtime.precompile import compile_ahead
 from glm_server.model.bench.settings import Settings
 from glm_server.model.decoder import Decoder
 from glm_server.model.loading import Loader

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from glm_server.checkpoint.quant_types import QUANT_TYPES
+from glm_server.kernels import samples
 from glm_server.kernels.ops import Ops, load_ops
 from glm_server.kernels.routing_rule import RoutingRule
-from glm_server.kernels.tools import samples
 from glm_server.kernels.tools.selfcheck_cases import SMALL_SIZES, all_cases
 
 pytestmark = pytest.mark.gpu_path
@@ -36,7 +36,7 @@ def spoiled(values, spoil):
 @pytest.mark.parametrize("spoil", SPOILS)
 @pytest.mark.parametrize("rows", [2, 9], ids=["radix", "tournament"])
 def test_top_k_writes_a_whole_selection_whatever_the_scores(rows, spoil):
-    from glm_server.kernels.triton_ops.top_k import top_k
+    from glm_server.kernels.triton.indexer.top_k import top_k
 
     selection = torch.full((rows, 16), 1 << 30, dtype=torch.int32, device=CARD)
     last = torch.full((rows,), 1100, device=CARD)
@@ -129,8 +129,8 @@ _GRIDS = "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ1_S", "IQ1_M"
 )
 def test_a_tile_that_only_the_tuner_chooses(make, kind, tokens, field, value):
     from glm_server.kernels.tools.bench.tune import candidates
-    from glm_server.kernels.triton_ops import tuned_tiles
-    from glm_server.kernels.triton_ops.launch import recording, target_of
+    from glm_server.kernels.triton.matmul import tuned_tiles
+    from glm_server.kernels.triton.runtime.launch import recording, target_of
 
     run, ops = make(kind, tokens), load_ops("triton")
     with recording(target_of(CARD)), tuned_tiles.trying({}) as asked:

@@ -5,7 +5,7 @@ import numpy as np
 import torch
 
 from glm_server.checkpoint.quant_types import QUANT_TYPES
-from glm_server.kernels.tools import samples
+from glm_server.kernels import samples
 
 # Of a matmul, relative to the norm of its result: a few roundings to the type.
 TOLERANCE = {torch.float32: 2e-6, torch.float16: 8e-4, torch.bfloat16: 6e-3}

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from glm_server.kernels.tools import samples
+from glm_server.kernels import samples
 from tests.kernels import oracles
 from tests.kernels.oracles import assert_close
 

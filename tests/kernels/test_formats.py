@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from glm_server.checkpoint.quant_types import QUANT_TYPES
-from glm_server.kernels.tools import samples
+from glm_server.kernels import samples
 from glm_server.planning.kernel_memory import packed_size
 from tests.kernels.oracles import TOLERANCE, assert_close, decoded, matrix_and_weights
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from glm_server.kernels.tools import samples
+from glm_server.kernels import samples
 from tests.kernels import oracles
 from tests.kernels.oracles import assert_close
 
@@ -92,7 +92,7 @@ def test_equal_keys_go_to_the_lowest_positions(ops, device):
 
 
 def test_rows_are_scored_a_few_at_a_time(triton_ops, device, monkeypatch):
-    from glm_server.kernels.triton_ops import indexer
+    from glm_server.kernels.triton.indexer import selection
 
     monkeypatch.setattr(indexer, "INDEXER_SCRATCH_BYTES", 3 * 7 * 128)
     cache = index_cache(True, device)
@@ -116,13 +116,13 @@ SCORES = {
 
 @pytest.fixture(params=[0, 8], ids=["tournament", "radix"])
 def either_top_k(request, triton_ops, monkeypatch):
-    from glm_server.kernels.triton_ops import top_k
+    from glm_server.kernels.triton.indexer import top_k
 
     monkeypatch.setattr(top_k, "_MOST_SPREAD_ROWS", request.param)
 
 
 def check_top_k(device, make, lengths, topk):
-    from glm_server.kernels.triton_ops.top_k import top_k
+    from glm_server.kernels.triton.indexer.top_k import top_k
 
     scores = torch.full((len(lengths), (max(lengths) + 31) // 16 * 16), torch.inf)
     for row, length in zip(scores, lengths, strict=True):
@@ -146,7 +146,7 @@ def test_top_k_at_full_size(either_top_k, device):
 
 
 def test_nan_scores_still_give_distinct_positions(either_top_k, device):
-    from glm_server.kernels.triton_ops.top_k import top_k
+    from glm_server.kernels.triton.indexer.top_k import top_k
 
     scores = torch.full((1, 608), torch.nan, device=device)
     scores[0, ::2] *= -1

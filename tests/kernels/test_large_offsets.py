@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from glm_server.checkpoint.quant_types import QUANT_TYPES
+from glm_server.kernels import samples
 from glm_server.kernels.matrix import PackedMatrix
-from glm_server.kernels.tools import samples
 from tests.kernels import oracles
 from tests.kernels.oracles import TOLERANCE, assert_close
 

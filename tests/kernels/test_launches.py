@@ -15,8 +15,8 @@ new = partial(torch.empty, device="meta", dtype=torch.bfloat16)
 
 
 def record_a_layer(tokens, length):
-    from glm_server.kernels import triton_ops as ops
-    from glm_server.kernels.triton_ops.launch import Target, recording
+    from glm_server.kernels import triton as ops
+    from glm_server.kernels.triton.runtime.launch import Target, recording
 
     def matrix(*shape, quant="Q4_K"):
         return ops.allocate(QUANT_TYPES[quant], *shape, "meta")
@@ -67,7 +67,7 @@ def test_choosing_keys_stays_within_its_scratch(triton_ops, tokens, length):
 
 
 _COUNT_VARIANTS = """
-from glm_server.kernels.tools.offline.compiler import variants_of
+from glm_server.kernels.triton.runtime.precompile import variants_of
 from tests.kernels.test_launches import record_a_layer
 def count(cases):
     return len(variants_of([each for case in cases for each in record_a_layer(*case)], 120))

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from glm_server.kernels import samples
 from glm_server.kernels.routing_rule import RoutingRule
-from glm_server.kernels.tools import samples
 from tests.kernels import oracles
 from tests.kernels.oracles import TOLERANCE, assert_close, matrix_and_weights
 

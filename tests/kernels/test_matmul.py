@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from glm_server.checkpoint.quant_types import QUANT_TYPES
-from glm_server.kernels.tools import samples
+from glm_server.kernels import samples
 from tests.kernels import oracles
 from tests.kernels.oracles import TOLERANCE, assert_close, matrix_and_weights
 
@@ -76,7 +76,7 @@ def test_one_expert_may_get_every_token(triton_ops, device, exact_dtype):
 
 @pytest.mark.parametrize(("routes", "size"), [(1, 8), (70, 8), (1500, 16), (5000, 4)])
 def test_every_route_is_in_one_batch_of_its_expert(triton_ops, device, routes, size):
-    from glm_server.kernels.triton_ops.route_groups import group_routes
+    from glm_server.kernels.triton.moe.route_groups import group_routes
 
     ids = (torch.rand(routes) ** 3 * 13).int() - 1
     ids[0] = 11
@@ -110,7 +110,8 @@ def test_bf16_activations_keep_their_range(ops, device):
 
 
 def test_work_is_cut_to_fit_the_scratch(triton_ops, device, exact_dtype, monkeypatch):
-    from glm_server.kernels.triton_ops import matmul, mixture
+    from glm_server.kernels.triton.matmul import dense
+    from glm_server.kernels.triton.moe import experts
 
     for module in matmul, mixture:
         monkeypatch.setattr(module, "MATMUL_SCRATCH_BYTES", 32 * 256 * exact_dtype.itemsize)
@@ -136,8 +137,8 @@ def test_matrices_that_do_not_fit_are_refused(triton_ops, device, exact_dtype):
 @pytest.mark.parametrize("tokens", [1, 9, 40])
 def test_the_tiles_that_a_gpu_gets(triton_ops, device, exact_dtype, monkeypatch, tokens):
     """The interpreter has larger tiles of its own, for speed."""
-    from glm_server.kernels.triton_ops import tile_table
-    from glm_server.kernels.triton_ops.launch import Target
+    from glm_server.kernels.triton.matmul import tile_table
+    from glm_server.kernels.triton.runtime.launch import Target
 
     monkeypatch.setattr(tile_table, "target_of", lambda device: Target("a card", 120, 188))
     parts, weights = feed_forward(triton_ops, device, 2, ("Q4_0", "Q4_0", "Q8_0"), 32, 640)
@@ -150,8 +151,8 @@ def test_the_tiles_that_a_gpu_gets(triton_ops, device, exact_dtype, monkeypatch,
 
 
 def test_columns_shared_among_programs(triton_ops, device, exact_dtype, monkeypatch):
-    from glm_server.kernels.triton_ops import tile_table
-    from glm_server.kernels.triton_ops.tile import Tile
+    from glm_server.kernels.triton.matmul import tile_table
+    from glm_server.kernels.triton.matmul.tile import Tile
 
     monkeypatch.setattr(tile_table, "for_dense", lambda *_: Tile(16, 4, stages=4, shares=2))
     sizes = {"Q5_K": 70, "Q8_0": 9, "IQ2_XXS": 16}
@@ -164,7 +165,7 @@ def test_columns_shared_among_programs(triton_ops, device, exact_dtype, monkeypa
 @pytest.mark.parametrize("types", [("IQ2_XXS", "Q8_0", "IQ3_XXS"), ("IQ2_XS", "IQ2_S", "IQ3_S")])
 @pytest.mark.parametrize("tokens", [1, 9])
 def test_all_forms_of_a_codebook_give_the_same_bits(triton_ops, device, monkeypatch, types, tokens):
-    from glm_server.kernels.triton_ops import tile_table
+    from glm_server.kernels.triton.matmul import tile_table
 
     parts, weights = feed_forward(triton_ops, device, 2, types, 256)
     x = torch.randn(tokens, 256, dtype=torch.bfloat16, device=device)

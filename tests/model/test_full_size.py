@@ -107,7 +107,7 @@ class TorchLaunches(TorchDispatchMode):
 @pytest.mark.parametrize("tokens", [1, 4, 8])
 @pytest.mark.parametrize(("layer", "most"), [(7, 12), (6, 18)], ids=["sharing", "indexing"])
 def test_all_launches_of_a_layer_of_experts(model, tokens, layer, most):
-    from glm_server.kernels.triton_ops.launch import Target, recording
+    from glm_server.kernels.triton.runtime.launch import Target, recording
 
     loader = Loader(model, load_ops("triton"), META, torch.bfloat16, 8192, Alone(8))
     decoder = loader.decoder(range(layer, layer + 1))

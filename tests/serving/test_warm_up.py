@@ -76,8 +76,8 @@ def random_steps(chunk, requests, context, count):
     ("tp", "shards", "requests"), [(1, 1, 1), (3, 3, 128), (8, 2, 2), (4, 1, 128)]
 )
 def test_no_prefill_needs_a_kernel_that_the_warm_up_did_not(hollow, tp, shards, requests):
-    from glm_server.kernels.tools.offline.compiler import variants_of
-    from glm_server.kernels.triton_ops.launch import Target, recording
+    from glm_server.kernels.triton.runtime.launch import Target, recording
+    from glm_server.kernels.triton.runtime.precompile import variants_of
 
     chunk, context = 8192, 1 << 18
     loader = Loader(open_model(hollow), load_ops("triton"), META, torch.bfloat16, 64, Alone(tp))

@@ -194,7 +194,7 @@ def load_ops(kind: Kind) -> Ops:
 
         return reference
     if kind == "triton":
-        from glm_server.kernels import triton_ops
+        from glm_server.kernels import triton
 
-        return triton_ops
+        return triton
     raise ValueError(f"no kernels of kind {kind!r}")

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from glm_server.checkpoint.dimensions import INDEX_DIM
 from glm_server.checkpoint.quant_types import round_up
-from glm_server.kernels.tools import samples
+from glm_server.kernels import samples
 from glm_server.model.decoder import Decoder
 from glm_server.model.step import Step
 from glm_server.planning.geometry import INDEX_PAGE_BYTES, PAGE, shard_page

@@ -44,7 +44,7 @@ def test_the_benchmark_runs_at_toy_size(python, tmp_path):
 
 @pytest.fixture
 def tiles_file(triton_ops, tmp_path, monkeypatch):
-    from glm_server.kernels.triton_ops import tuned_tiles
+    from glm_server.kernels.triton.matmul import tuned_tiles
 
     monkeypatch.setenv("GLM_SERVER_TILES", str(tmp_path / "new folder" / "tiles.json"))
     tuned_tiles._read.cache_clear()
@@ -53,7 +53,7 @@ def tiles_file(triton_ops, tmp_path, monkeypatch):
 
 
 def tile_in_use(ops, card):
-    from glm_server.kernels.triton_ops.launch import Target, recording
+    from glm_server.kernels.triton.runtime.launch import Target, recording
 
     matrix = ops.allocate(QUANT_TYPES["Q8_0"], 1, 64, 1024, "meta")
     with recording(Target(card, 120, 188)) as launches:
@@ -62,9 +62,9 @@ def tile_in_use(ops, card):
 
 
 def test_a_tuned_tile_is_kept_for_its_own_card(triton_ops, tiles_file):
-    from glm_server.kernels.triton_ops import tuned_tiles
-    from glm_server.kernels.triton_ops.launch import Target
-    from glm_server.kernels.triton_ops.tile import Tile
+    from glm_server.kernels.triton.matmul import tuned_tiles
+    from glm_server.kernels.triton.matmul.tile import Tile
+    from glm_server.kernels.triton.runtime.launch import Target
 
     usual, tuned = tile_in_use(triton_ops, "mine"), Tile(8, 2, stages=5)
     tuned_tiles.keep(Target("mine", 120, 188), {"dense 4: Q8_0 1x64x1024": tuned})
@@ -74,7 +74,7 @@ def test_a_tuned_tile_is_kept_for_its_own_card(triton_ops, tiles_file):
 
 
 def test_a_file_of_tiles_from_the_first_release_still_opens(triton_ops, tiles_file):
-    from glm_server.kernels.triton_ops.tile import Tile
+    from glm_server.kernels.triton.matmul.tile import Tile
 
     tile = {"tokens": 8, "warps": 2, "split": True, "repeats": 1, "stages": 1, "unroll": 2}
     tiles = {"dense 4: Q8_0 1x64x1024": tile | {"blocks": 1, "registers": 128}}

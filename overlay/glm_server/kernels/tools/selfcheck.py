@@ -11,10 +11,10 @@ from dataclasses import dataclass
 import torch
 
 from glm_server.kernels.ops import load_ops
-from glm_server.kernels.tools.graphs import capture
-from glm_server.kernels.tools.offline.compiler import compile_ahead
 from glm_server.kernels.tools.selfcheck_cases import CARD_SIZES, SMALL_SIZES, Case, all_cases
-from glm_server.kernels.triton_ops.launch import recording, target_of
+from glm_server.kernels.triton.runtime.graphs import capture
+from glm_server.kernels.triton.runtime.launch import recording, target_of
+from glm_server.kernels.triton.runtime.precompile import compile_ahead
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from glm_server.checkpoint.dimensions import INDEX_DIM, INDEX_HEADS, LATENT, ROPE
 from glm_server.checkpoint.quant_types import QUANT_TYPES
+from glm_server.kernels import samples
 from glm_server.kernels.matrix import FeedForward, PackedMatrix
 from glm_server.kernels.ops import Ops
 from glm_server.kernels.pinning import pinned_bytes
@@ -19,7 +20,6 @@ from glm_server.kernels.reference.attention import read_latent
 from glm_server.kernels.reference.indexer import read_index_keys
 from glm_server.kernels.routing_rule import RoutingRule
 from glm_server.kernels.slot_table import SlotTable
-from glm_server.kernels.tools import samples
 from glm_server.planning.geometry import INDEX_PAGE_BYTES, PAGE
 
 # Rounding to bf16 costs about 2e-3, and a matmul rounds its scales, weights and result.

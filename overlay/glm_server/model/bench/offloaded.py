@@ -10,7 +10,7 @@ from functools import partial
 import torch
 
 from glm_server.kernels.tools.bench.timing import microseconds
-from glm_server.kernels.tools.graphs import capture
+from glm_server.kernels.triton.runtime.graphs import capture
 from glm_server.model.backed_experts import BackedExperts
 from glm_server.model.bench import steps
 from glm_server.model.bench.settings import Case

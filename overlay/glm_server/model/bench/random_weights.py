@@ -12,9 +12,9 @@ from torch import Tensor
 
 from glm_server.checkpoint.header import TensorInfo
 from glm_server.checkpoint.model import GgufModel, open_model
+from glm_server.kernels import samples
 from glm_server.kernels.matrix import PackedMatrix
 from glm_server.kernels.ops import Ops
-from glm_server.kernels.tools import samples
 from glm_server.planning.placement import Placement, Slice
 
 # So many experts differ, and then they repeat. A token's experts still lie apart in memory.

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from glm_server.kernels.triton_ops.launch import Launch
+from glm_server.kernels.triton.runtime.launch import Launch
 
 
 def kernel_shares(run: Callable[[], object], launches: Sequence[Launch]) -> dict[str, float]:

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from glm_server.base.errors import Refusal
 from glm_server.kernels.tools.bench.timing import replay_times
-from glm_server.kernels.tools.graphs import capture
-from glm_server.kernels.tools.offline.compiler import compile_ahead
-from glm_server.kernels.triton_ops.launch import Launch, recording, target_of
+from glm_server.kernels.triton.runtime.graphs import capture
+from glm_server.kernels.triton.runtime.launch import Launch, recording, target_of
+from glm_server.kernels.triton.runtime.precompile import compile_ahead
 from glm_server.model.bench.settings import Case
 from glm_server.model.bench.shares import kernel_shares
 from glm_server.model.bench.traffic import least_bytes

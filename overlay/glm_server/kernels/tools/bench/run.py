@@ -16,8 +16,8 @@ from glm_server.kernels.tools.bench.peers import Peers, find_peers
 from glm_server.kernels.tools.bench.plot import bar_chart
 from glm_server.kernels.tools.bench.timing import ceilings, microseconds
 from glm_server.kernels.tools.bench.workloads import Bench, Workload
-from glm_server.kernels.tools.offline.compiler import compile_ahead
-from glm_server.kernels.triton_ops.launch import recording, target_of
+from glm_server.kernels.triton.runtime.launch import recording, target_of
+from glm_server.kernels.triton.runtime.precompile import compile_ahead
 
 MOST_ERROR = 1e-2
 

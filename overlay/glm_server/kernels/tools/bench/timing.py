@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from glm_server.kernels.tools.graphs import capture
+from glm_server.kernels.triton.runtime.graphs import capture
 
 Call = Callable[[], object]
 _MOST_COPIES = 64

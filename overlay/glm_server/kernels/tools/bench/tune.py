@@ -14,13 +14,13 @@ from glm_server.kernels.tools import shapes
 from glm_server.kernels.tools.bench.run import MOST_ERROR, bench_device
 from glm_server.kernels.tools.bench.timing import microseconds
 from glm_server.kernels.tools.bench.workloads import Bench, Workload
-from glm_server.kernels.tools.offline.compiler import compile_ahead
-from glm_server.kernels.triton_ops import tuned_tiles
-from glm_server.kernels.triton_ops.formats import format_of
-from glm_server.kernels.triton_ops.launch import recording, target_of
-from glm_server.kernels.triton_ops.tile import Tile
-from glm_server.kernels.triton_ops.tile_table import fitted
-from glm_server.kernels.triton_ops.tuned_tiles import Choices, Work
+from glm_server.kernels.triton.matmul import tuned_tiles
+from glm_server.kernels.triton.matmul.tile import Tile
+from glm_server.kernels.triton.matmul.tile_table import fitted
+from glm_server.kernels.triton.matmul.tuned_tiles import Choices, Work
+from glm_server.kernels.triton.quant.formats import format_of
+from glm_server.kernels.triton.runtime.launch import recording, target_of
+from glm_server.kernels.triton.runtime.precompile import compile_ahead
 
 _DENSE_TOKENS = 1, 2, 4, 8, 16, 32, 64, 128
 _EXPERT_TOKENS = (*_DENSE_TOKENS, 256, 512, 1024, 2048, 4096, 8192)

@@ -12,10 +12,10 @@ from torch.nn.functional import silu
 
 from glm_server.checkpoint.dimensions import INDEX_DIM, INDEX_HEADS, LATENT, ROPE
 from glm_server.checkpoint.quant_types import QUANT_TYPES
-from glm_server.kernels import reference
-from glm_server.kernels import triton_ops as ops
+from glm_server.kernels import reference, samples
+from glm_server.kernels import triton as ops
 from glm_server.kernels.matrix import PackedMatrix
-from glm_server.kernels.tools import samples, shapes
+from glm_server.kernels.tools import shapes
 from glm_server.kernels.tools.bench import peers
 from glm_server.kernels.tools.bench.peers import Peers
 from glm_server.kernels.tools.bench.timing import Call, copies_to_leave_cache

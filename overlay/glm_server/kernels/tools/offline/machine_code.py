@@ -10,7 +10,7 @@ from typing import Any
 
 import triton
 
-from glm_server.kernels.tools.offline.compiler import Variant
+from glm_server.kernels.triton.runtime.precompile import Variant
 
 _INSTRUCTION = re.compile(r"^\s+/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\d\s+)?([A-Z][^;]*);", re.MULTILINE)
 _TENSOR_CORE = re.compile(r"[HIQ]G?MMA")

@@ -1,0 +1,49 @@
+"""`Ops` in Triton: compiled on a GPU, interpreted on a CPU."""
+
+from glm_server.kernels.triton.attention.cache_writes import (
+    split_latents,
+    store_index_keys,
+    store_latent,
+)
+from glm_server.kernels.triton.attention.shard_rows import own_rows
+from glm_server.kernels.triton.attention.sparse import (
+    attend,
+    attend_in_part,
+    merge_heads,
+    sparse_attention,
+)
+from glm_server.kernels.triton.indexer.selection import locate, select_keys
+from glm_server.kernels.triton.matmul.dense import gated_mlp, linear, per_head
+from glm_server.kernels.triton.moe.expert_slots import admit_experts, copy_experts
+from glm_server.kernels.triton.moe.experts import experts
+from glm_server.kernels.triton.moe.router import route
+from glm_server.kernels.triton.norms import add_norm
+from glm_server.kernels.triton.quant.dequantize import dequantize, embed
+from glm_server.kernels.triton.quant.repack import allocate, fill
+from glm_server.kernels.triton.runtime.prefetch import prefetch
+
+__all__ = [
+    "add_norm",
+    "admit_experts",
+    "allocate",
+    "attend",
+    "attend_in_part",
+    "copy_experts",
+    "dequantize",
+    "embed",
+    "experts",
+    "fill",
+    "gated_mlp",
+    "linear",
+    "locate",
+    "merge_heads",
+    "own_rows",
+    "per_head",
+    "prefetch",
+    "route",
+    "select_keys",
+    "sparse_attention",
+    "split_latents",
+    "store_index_keys",
+    "store_latent",
+]

@@ -1,0 +1,1 @@
+"""Sparse latent attention, and the writes to its cache."""

@@ -1,0 +1,1 @@
+"""The indexer: its cache of keys, their scores, and top-k."""

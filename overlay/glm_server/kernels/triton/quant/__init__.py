@@ -1,0 +1,1 @@
+"""Quantized weights: their packed layout, repacking a file's bytes, and a decoder for each type."""

@@ -1,0 +1,1 @@
+"""What every kernel uses: launching, compiling ahead, graph capture and single instructions."""
