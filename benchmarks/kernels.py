@@ -10,9 +10,9 @@ import sys
 from pathlib import Path
 
 from glm_server.base.errors import Refusal
+from glm_server.bench.kernels.run import run_benchmark
+from glm_server.bench.kernels.tune import tune_tiles
 from glm_server.checkpoint.quant_types import QUANT_TYPES
-from glm_server.kernels.tools.bench.run import run_benchmark
-from glm_server.kernels.tools.bench.tune import tune_tiles
 
 
 def main() -> int:

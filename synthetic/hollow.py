@@ -9,8 +9,8 @@ import resource
 import sys
 from pathlib import Path
 
-from glm_server.model.bench.blueprint import Blueprint, Table
-from glm_server.model.bench.sparse_file import write_sparse
+from glm_server.bench.model.sparse_file import write_sparse
+from glm_server.bench.model.synthetic_gguf import Blueprint, Table
 
 _GLM = Blueprint()
 _NEXTN: Table = {

@@ -16,16 +16,16 @@ from pathlib import Path
 import torch
 
 from glm_server.base.errors import exit_on_refusal
+from glm_server.bench.model.settings import Settings
 from glm_server.checkpoint.model import open_model
 from glm_server.kernels.ops import Kind, load_ops
 from glm_server.kernels.triton.runtime.graphs import capture
 from glm_server.kernels.triton.runtime.launch import recording, target_of
 from glm_server.kernels.triton.runtime.precompile import compile_ahead
-from glm_server.model.bench.settings import Settings
 from glm_server.model.decoder import Decoder
 from glm_server.model.loading import Loader
-from glm_server.model.paged_cache import PagedCache
-from glm_server.model.scoring import logits_of, next_token_logprobs
+from glm_server.model.standalone.paged_cache import PagedCache
+from glm_server.model.standalone.scoring import logits_of, next_token_logprobs
 
 _KIT = Path(__file__).resolve().parent
 _PEERS = _KIT / "peers"
@@ -106,7 +106,7 @@ def _has_peers() -> bool:
 
 
 def bench_model(settings: Settings, out: Path) -> bool:
-    from glm_server.model.bench.run import run_benchmark
+    from glm_server.bench.model.run import run_benchmark
 
     if not _ON_GPU:
         settings = replace(settings, toy=True, batches=(1, 4), contexts=(128,), prompt=128)
@@ -121,7 +121,7 @@ def bench_model(settings: Settings, out: Path) -> bool:
 
 
 def bench_kernels(out: Path) -> bool:
-    from glm_server.kernels.tools.bench.run import run_benchmark
+    from glm_server.bench.kernels.run import run_benchmark
 
     peers = (_PEERS / "gguf_kernels.so", _PEERS / "sparse_mla.py") if _has_peers() else ()
     return bool(run_benchmark([8], out, *peers))

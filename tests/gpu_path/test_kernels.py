@@ -128,7 +128,7 @@ _GRIDS = "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ1_S", "IQ1_M"
     ],
 )
 def test_a_tile_that_only_the_tuner_chooses(make, kind, tokens, field, value):
-    from glm_server.kernels.tools.bench.tune import candidates
+    from glm_server.bench.kernels.tune import candidates
     from glm_server.kernels.triton.matmul import tuned_tiles
     from glm_server.kernels.triton.runtime.launch import recording, target_of
 

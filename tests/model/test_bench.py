@@ -8,15 +8,15 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
+from glm_server.bench.model.random_weights import fill_files
+from glm_server.bench.model.run import run_benchmark
+from glm_server.bench.model.settings import Settings
+from glm_server.bench.model.sparse_file import write_set
+from glm_server.bench.model.synthetic_gguf import Blueprint
 from glm_server.checkpoint.model import open_model
 from glm_server.kernels.ops import load_ops
-from glm_server.model.bench.blueprint import Blueprint
-from glm_server.model.bench.random_weights import fill_files
-from glm_server.model.bench.run import run_benchmark
-from glm_server.model.bench.settings import Settings
-from glm_server.model.bench.sparse_file import write_set
 from glm_server.model.loading import Loader
-from glm_server.model.scoring import next_token_logprobs
+from glm_server.model.standalone.scoring import next_token_logprobs
 from tests.support.servers import assert_refused, run_cli
 
 # Prints what llama-batched-bench does. A step takes 3 ms, and 1 ms for each layer's shard.

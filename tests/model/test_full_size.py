@@ -14,7 +14,7 @@ from glm_server.kernels.ops import load_ops
 from glm_server.model.collectives import Alone
 from glm_server.model.loading import Loader
 from glm_server.model.matrices import read_matrices
-from glm_server.model.paged_cache import PagedCache
+from glm_server.model.standalone.paged_cache import PagedCache
 from glm_server.model.step import Stream
 from glm_server.planning.placement import place
 from tests.support.probes import bytes_under

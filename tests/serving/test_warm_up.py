@@ -11,7 +11,7 @@ from glm_server.checkpoint.model import open_model
 from glm_server.kernels.ops import load_ops
 from glm_server.model.collectives import Alone
 from glm_server.model.loading import Loader
-from glm_server.model.paged_cache import PagedCache
+from glm_server.model.standalone.paged_cache import PagedCache
 from glm_server.planning.budget import SCORED_TOKENS
 from glm_server.planning.geometry import PAGE
 from glm_server.serving.warm_up import WarmUp

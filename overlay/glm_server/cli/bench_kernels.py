@@ -33,8 +33,8 @@ def bench_kernels(
     for name in set(tune or []) - set(QUANT_TYPES):
         raise Refusal(f"--tune {name}", "not a known type", f"use {', '.join(QUANT_TYPES)}")
 
-    from glm_server.kernels.tools.bench.run import run_benchmark
-    from glm_server.kernels.tools.bench.tune import tune_tiles
+    from glm_server.bench.kernels.run import run_benchmark
+    from glm_server.bench.kernels.tune import tune_tiles
 
     if tune:
         tune_tiles(tune, ranks)

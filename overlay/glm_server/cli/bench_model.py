@@ -10,9 +10,9 @@ from typing import Annotated
 import typer
 
 from glm_server.base.errors import Refusal
-from glm_server.model.bench.blueprint import MIXES
-from glm_server.model.bench.llama_cpp import PROGRAM
-from glm_server.model.bench.settings import BATCHES, CONTEXTS, PROMPT, Settings
+from glm_server.bench.model.llama_cpp import PROGRAM
+from glm_server.bench.model.settings import BATCHES, CONTEXTS, PROMPT, Settings
+from glm_server.bench.model.synthetic_gguf import MIXES
 from glm_server.planning.shares import MOST_UNEVEN_RANKS
 from glm_server.planning.sizes import parse_bytes, parse_tokens
 
@@ -85,7 +85,7 @@ def bench_model(
         raise Refusal(f"--context {max(contexts)}", "longer than the model's", "give at most 1m")
     batches, prompt = batch or ((1, 4) if toy else BATCHES), prompt or (128 if toy else PROMPT)
 
-    from glm_server.model.bench.run import run_benchmark
+    from glm_server.bench.model.run import run_benchmark
 
     work = Settings(mix.upper(), tp, layers, batches, contexts, prompt, shards=cache_shards)
     if expert_ram:

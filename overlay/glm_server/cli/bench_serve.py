@@ -72,7 +72,7 @@ def bench_serve(
             "max-concurrency": concurrency,
             "output-file": os.devnull,
         }
-        command = [sys.executable, "-P", "-m", "glm_server.engine.serving_benchmark"]
+        command = [sys.executable, "-P", "-m", "glm_server.bench.serve.sglang_client"]
         command += [str(turns), str(turn_tokens)]
         command += [f"--{flag}={value}" for flag, value in settings.items()]
         environment = os.environ | {"OPENAI_API_KEY": client.key or "none"}

@@ -18,7 +18,7 @@ from glm_server.checkpoint.config import ModelConfig
 from glm_server.checkpoint.model import open_model
 from glm_server.kernels.ops import load_ops
 from glm_server.model.loading import Loader
-from glm_server.model.scoring import next_token_logprobs
+from glm_server.model.standalone.scoring import next_token_logprobs
 
 _EXAMPLE = "give a JSON list of lists of token ids, such as [[1, 2, 3]]"
 

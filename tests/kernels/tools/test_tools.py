@@ -94,8 +94,8 @@ def test_a_broken_file_of_tiles_is_refused(triton_ops, tiles_file, text):
 def test_tuning_passes_over_a_wrong_tile_and_one_that_cannot_be_launched(
     triton_ops, device, tiles_file
 ):
-    from glm_server.kernels.tools.bench.tune import fastest
-    from glm_server.kernels.tools.bench.workloads import Workload
+    from glm_server.bench.kernels.tune import fastest
+    from glm_server.bench.kernels.workloads import Workload
 
     def tile():
         return tile_in_use(triton_ops, "mine")

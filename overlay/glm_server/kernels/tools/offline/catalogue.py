@@ -13,10 +13,7 @@ from glm_server.checkpoint.quant_types import QUANT_TYPES, QuantType
 from glm_server.kernels import triton as ops
 from glm_server.kernels.matrix import PackedMatrix
 from glm_server.kernels.routing_rule import RoutingRule
-from glm_server.kernels.slot_table import SlotTable
-from glm_server.kernels.tools.offline.architectures import Architecture
-from glm_server.kernels.tools.offline.machine_code import KernelReport, report
-from glm_server.kernels.tools.shapes import (
+from glm_server.kernels.shapes import (
     CHOICES,
     EXPERT_WIDTH,
     EXPERTS,
@@ -25,6 +22,9 @@ from glm_server.kernels.tools.shapes import (
     TOPK,
     dense_layers,
 )
+from glm_server.kernels.slot_table import SlotTable
+from glm_server.kernels.tools.offline.architectures import Architecture
+from glm_server.kernels.tools.offline.machine_code import KernelReport, report
 from glm_server.kernels.triton.runtime.launch import Launch, Target, recording
 from glm_server.kernels.triton.runtime.precompile import in_parallel, variants_of
 from glm_server.planning.geometry import FP8_ROW_BYTES, INDEX_PAGE_BYTES

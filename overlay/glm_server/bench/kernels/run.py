@@ -12,10 +12,10 @@ import torch
 import triton
 
 from glm_server.base.errors import Refusal
-from glm_server.kernels.tools.bench.peers import Peers, find_peers
-from glm_server.kernels.tools.bench.plot import bar_chart
-from glm_server.kernels.tools.bench.timing import ceilings, microseconds
-from glm_server.kernels.tools.bench.workloads import Bench, Workload
+from glm_server.bench.kernels.peers import Peers, find_peers
+from glm_server.bench.kernels.workloads import Bench, Workload
+from glm_server.bench.plot import bar_chart
+from glm_server.bench.timing import ceilings, microseconds
 from glm_server.kernels.triton.runtime.launch import recording, target_of
 from glm_server.kernels.triton.runtime.precompile import compile_ahead
 

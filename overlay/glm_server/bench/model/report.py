@@ -7,8 +7,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from glm_server.kernels.tools.bench.plot import bar_chart
-from glm_server.model.bench.offloaded import HEADING, Offloaded
+from glm_server.bench.model.offloaded import HEADING, Offloaded
+from glm_server.bench.plot import bar_chart
 from glm_server.planning.sizes import format_bytes
 
 _SHOWN_KERNELS = 14

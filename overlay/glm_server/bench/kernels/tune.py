@@ -9,11 +9,11 @@ from dataclasses import replace
 from triton.runtime.errors import OutOfResources
 
 from glm_server.base.errors import Refusal
+from glm_server.bench.kernels.run import MOST_ERROR, bench_device
+from glm_server.bench.kernels.workloads import Bench, Workload
+from glm_server.bench.timing import microseconds
 from glm_server.checkpoint.quant_types import QUANT_TYPES
-from glm_server.kernels.tools import shapes
-from glm_server.kernels.tools.bench.run import MOST_ERROR, bench_device
-from glm_server.kernels.tools.bench.timing import microseconds
-from glm_server.kernels.tools.bench.workloads import Bench, Workload
+from glm_server.kernels import shapes
 from glm_server.kernels.triton.matmul import tuned_tiles
 from glm_server.kernels.triton.matmul.tile import Tile
 from glm_server.kernels.triton.matmul.tile_table import fitted

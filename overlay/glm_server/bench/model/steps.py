@@ -12,16 +12,16 @@ import torch
 from torch import Tensor
 
 from glm_server.base.errors import Refusal
-from glm_server.kernels.tools.bench.timing import replay_times
+from glm_server.bench.model.profile import kernel_shares
+from glm_server.bench.model.settings import Case
+from glm_server.bench.model.traffic import least_bytes
+from glm_server.bench.timing import replay_times
 from glm_server.kernels.triton.runtime.graphs import capture
 from glm_server.kernels.triton.runtime.launch import Launch, recording, target_of
 from glm_server.kernels.triton.runtime.precompile import compile_ahead
-from glm_server.model.bench.settings import Case
-from glm_server.model.bench.shares import kernel_shares
-from glm_server.model.bench.traffic import least_bytes
 from glm_server.model.decoder import Decoder
-from glm_server.model.paged_cache import PagedCache
-from glm_server.model.scoring import logits_of
+from glm_server.model.standalone.paged_cache import PagedCache
+from glm_server.model.standalone.scoring import logits_of
 from glm_server.model.step import Step
 from glm_server.planning.geometry import index_key_bytes, latent_bytes
 

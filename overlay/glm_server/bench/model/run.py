@@ -12,19 +12,19 @@ import torch
 import triton
 
 from glm_server.base.errors import Refusal
+from glm_server.bench.kernels.run import make_folder
+from glm_server.bench.model import steps
+from glm_server.bench.model.llama_cpp import time_llama_cpp
+from glm_server.bench.model.offloaded import copy_rates, time_offloaded
+from glm_server.bench.model.random_weights import fill_files, random_matrices
+from glm_server.bench.model.report import Report, Result
+from glm_server.bench.model.settings import Settings
+from glm_server.bench.model.sparse_file import write_set
+from glm_server.bench.model.synthetic_gguf import Blueprint, Table
+from glm_server.bench.timing import ceilings
 from glm_server.checkpoint.model import GgufModel, open_model
 from glm_server.checkpoint.quant_types import QUANT_TYPES
 from glm_server.kernels.ops import load_ops
-from glm_server.kernels.tools.bench.run import make_folder
-from glm_server.kernels.tools.bench.timing import ceilings
-from glm_server.model.bench import steps
-from glm_server.model.bench.blueprint import Blueprint, Table
-from glm_server.model.bench.llama_cpp import time_llama_cpp
-from glm_server.model.bench.offloaded import copy_rates, time_offloaded
-from glm_server.model.bench.random_weights import fill_files, random_matrices
-from glm_server.model.bench.report import Report, Result
-from glm_server.model.bench.settings import Settings
-from glm_server.model.bench.sparse_file import write_set
 from glm_server.model.collectives import Alone
 from glm_server.model.loading import Loader
 from glm_server.planning.budget import Workload, budget_of

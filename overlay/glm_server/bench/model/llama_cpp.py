@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from glm_server.base.errors import Refusal
-from glm_server.model.bench.settings import Case
+from glm_server.bench.model.settings import Case
 
 PROGRAM = "llama-batched-bench"
 _STEPS = 32

@@ -10,15 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
+from glm_server.bench.kernels import peers
+from glm_server.bench.kernels.peers import Peers
+from glm_server.bench.timing import Call, copies_to_leave_cache
 from glm_server.checkpoint.dimensions import INDEX_DIM, INDEX_HEADS, LATENT, ROPE
 from glm_server.checkpoint.quant_types import QUANT_TYPES
-from glm_server.kernels import reference, samples
+from glm_server.kernels import reference, samples, shapes
 from glm_server.kernels import triton as ops
 from glm_server.kernels.matrix import PackedMatrix
-from glm_server.kernels.tools import shapes
-from glm_server.kernels.tools.bench import peers
-from glm_server.kernels.tools.bench.peers import Peers
-from glm_server.kernels.tools.bench.timing import Call, copies_to_leave_cache
 from glm_server.planning.geometry import PAGE
 
 _EXPERT_TYPES = ("Q4_K", "Q5_K"), ("IQ2_XXS", "IQ3_XXS")

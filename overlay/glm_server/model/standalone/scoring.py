@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from glm_server.model.decoder import Decoder
-from glm_server.model.paged_cache import PagedCache
+from glm_server.model.standalone.paged_cache import PagedCache
 from glm_server.model.step import Step
 
 _CHUNK, _DECODED = 512, 4

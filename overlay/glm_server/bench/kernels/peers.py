@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from glm_server.bench.timing import Call
 from glm_server.checkpoint.quant_types import QuantType
-from glm_server.kernels.tools.bench.timing import Call
 
 SPARSE_MLA = "kernels/ops/attention/dsa/triton_sparse_mla_prefill.py"
 _MOST_VECTOR_ROUTES = 65535

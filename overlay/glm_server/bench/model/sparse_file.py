@@ -10,7 +10,7 @@ from typing import Any
 import gguf
 import numpy as np
 
-from glm_server.model.bench.blueprint import Blueprint, Table
+from glm_server.bench.model.synthetic_gguf import Blueprint, Table
 
 
 def write_sparse(

@@ -1,0 +1,1 @@
+"""What the model needs to run with no server: a minimal cache, and a loop over steps."""
