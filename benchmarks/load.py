@@ -21,7 +21,7 @@ import psutil
 from benchmarks.neighbours import Harm, measure_harms
 from glm_server.checkpoint.model import open_model
 from glm_server.demo.lines import DEMO_MODEL
-from glm_server.serving.checks.trial import trial_server
+from glm_server.diagnostics.selftest.temporary_server import trial_server
 
 STREAMS, PROMPTS, NEW_TOKENS = 64, 8, 200
 # A quarter of what the streams need at their longest, admitted with no margin.

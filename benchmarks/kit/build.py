@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks.kit import peers
 from glm_server.base.errors import Refusal, exit_on_refusal
 from glm_server.bench.kernels.peers import SPARSE_MLA
-from glm_server.kernels.tools.offline.architectures import ARCHITECTURES
+from glm_server.diagnostics.kernel_report.architectures import ARCHITECTURES
 from glm_server.planning.sizes import format_bytes
 from synthetic.tiny import WIDE_TOP_K, mixed_model, prompt
 

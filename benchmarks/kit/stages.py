@@ -128,7 +128,7 @@ def bench_kernels(out: Path) -> bool:
 
 
 def selfcheck(out: Path) -> bool:
-    from glm_server.kernels.tools.selfcheck import main
+    from glm_server.diagnostics.selftest.kernels import main
 
     return main() == 0
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from glm_server.serving.checks.selftest import resumes_from_ram
+from glm_server.diagnostics.selftest.run import resumes_from_ram
 from glm_server.serving.client import Client
 from tests.support.servers import assert_refused, free_port, run_cli, serving
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from glm_server.checkpoint.quant_types import QUANT_TYPES
+from glm_server.diagnostics.selftest.kernel_cases import SMALL_SIZES, all_cases
 from glm_server.kernels import samples
 from glm_server.kernels.ops import Ops, load_ops
 from glm_server.kernels.routing_rule import RoutingRule
-from glm_server.kernels.tools.selfcheck_cases import SMALL_SIZES, all_cases
 
 pytestmark = pytest.mark.gpu_path
 CARD = torch.device("cuda", 0)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from glm_server.serving.checks.selftest import resumes_from_ram
+from glm_server.diagnostics.selftest.run import resumes_from_ram
 from glm_server.serving.client import Client
 from tests.gpu_path import traffic
 from tests.gpu_path.traffic import WITHIN_TOP_K, is_close

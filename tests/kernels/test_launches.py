@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from glm_server.checkpoint.quant_types import QUANT_TYPES
+from glm_server.diagnostics.kernel_report.architectures import ARCHITECTURES
 from glm_server.kernels.routing_rule import RoutingRule
-from glm_server.kernels.tools.offline.architectures import ARCHITECTURES
 from glm_server.planning.kernel_memory import INDEXER_SCRATCH_BYTES
 
 new = partial(torch.empty, device="meta", dtype=torch.bfloat16)
@@ -84,8 +84,8 @@ def test_no_prompt_length_compiles_anything_that_powers_of_two_did_not(python):
 
 _COMPILE = """
 import dataclasses, json, sys
-from glm_server.kernels.tools.offline.architectures import ARCHITECTURES
-from glm_server.kernels.tools.offline.catalogue import compile_all
+from glm_server.diagnostics.kernel_report.architectures import ARCHITECTURES
+from glm_server.diagnostics.kernel_report.catalogue import compile_all
 print(json.dumps([dataclasses.asdict(each) for each in compile_all(ARCHITECTURES[sys.argv[1]])]))
 """
 

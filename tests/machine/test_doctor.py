@@ -10,9 +10,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from glm_server.diagnostics.doctor import collectives, cuda, environment, examination, ranks
+from glm_server.diagnostics.finding import Finding
 from glm_server.machine import pcie, service, toolchain
-from glm_server.machine.doctor import collectives, cuda, environment, examination, ranks
-from glm_server.machine.doctor.finding import Finding
 from glm_server.machine.gpus import Gpu
 from tests.simulator.host import (
     BRIDGE,

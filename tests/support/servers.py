@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from glm_server.serving.checks.trial import free_port
+from glm_server.diagnostics.selftest.temporary_server import free_port
 from glm_server.serving.client import Client
 
 ROOT = Path(__file__).parents[2]

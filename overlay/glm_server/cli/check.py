@@ -10,7 +10,7 @@ import typer
 from glm_server.api.keys import KEY_VARIABLE, find_key
 from glm_server.cli import options
 from glm_server.cli.doctor import report
-from glm_server.serving.checks.live import check_server
+from glm_server.diagnostics.check import check_server
 from glm_server.serving.client import Client, trust
 
 

@@ -11,7 +11,7 @@ import typer
 
 from glm_server.base.errors import Refusal, refuse_if_any
 from glm_server.checkpoint.quant_types import QUANT_TYPES
-from glm_server.kernels.tools.offline.architectures import ARCHITECTURES
+from glm_server.diagnostics.kernel_report.architectures import ARCHITECTURES
 
 
 def kernels(
@@ -32,7 +32,7 @@ def kernels(
         raise Refusal(f"--every-tile {name}", "not a known type", f"use {', '.join(QUANT_TYPES)}")
 
     os.environ.pop("TRITON_INTERPRET", None)
-    from glm_server.kernels.tools.offline.catalogue import compile_all
+    from glm_server.diagnostics.kernel_report.catalogue import compile_all
 
     limit = ARCHITECTURES[arch].shared_bytes
     reports = compile_all(ARCHITECTURES[arch], types)

@@ -18,11 +18,11 @@ from glm_server.checkpoint.local import servable
 from glm_server.cli import options
 from glm_server.cli.doctor import report
 from glm_server.demo.lines import DEMO_MODEL
+from glm_server.diagnostics.selftest.demo_setup import Miniature
+from glm_server.diagnostics.selftest.run import check_demo, check_kernels, describe
 from glm_server.hub.source import locate
 from glm_server.machine.service import adopt_gpu_variables
 from glm_server.serving.admission import Machine
-from glm_server.serving.checks.miniature import Miniature
-from glm_server.serving.checks.selftest import check_demo, check_kernels, describe
 from glm_server.serving.settings import Settings
 
 _NUMBER_AND_UNIT = re.compile(r"\s*[\d.,]+\s*[a-zA-Z]{0,3}\s*")

@@ -13,14 +13,14 @@ from glm_server.checkpoint.quant_types import QUANT_TYPES
 
 @pytest.mark.parametrize("fault", [lambda result: result * 1.02, lambda result: result * torch.nan])
 def test_the_self_check_reports_a_wrong_kernel(triton_ops, device, monkeypatch, fault):
-    from glm_server.kernels.tools import selfcheck, selfcheck_cases
+    from glm_server.diagnostics.selftest import kernel_cases, kernels
 
-    cases = selfcheck_cases.all_cases(device, selfcheck_cases.SMALL_SIZES)
+    cases = kernel_cases.all_cases(device, kernel_cases.SMALL_SIZES)
     case = next(case for case in cases if case.name == "linear F32")
     monkeypatch.setattr(selfcheck, "all_cases", lambda *_: [case])
     right = triton_ops.linear
     monkeypatch.setattr(triton_ops, "linear", lambda x, parts: fault(right(x, parts)))
-    assert [(check.name, check.passed) for check in selfcheck.run_checks(device)] == [
+    assert [(check.name, check.passed) for check in kernels.run_checks(device)] == [
         (case.name, False)
     ]
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from glm_server.base.errors import Refusal
-from glm_server.machine.doctor import cuda, driver, environment, pci
-from glm_server.machine.doctor.finding import Finding
+from glm_server.diagnostics.doctor import cuda, driver, environment, pci
+from glm_server.diagnostics.finding import Finding
 from glm_server.machine.gpus import visible_gpus
 from glm_server.patching.apply import require_patches
 from glm_server.patching.pins import PINS, check_pins

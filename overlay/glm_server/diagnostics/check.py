@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from glm_server.demo import lines as demo
-from glm_server.machine.doctor.finding import Finding
+from glm_server.diagnostics.finding import Finding
 from glm_server.serving.client import Client, RequestFailed, served_model
 
 _TIMEOUT = 900

@@ -12,7 +12,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, distributed
 
-from glm_server.machine.doctor.ranks import on_every_rank, replayable
+from glm_server.diagnostics.doctor.ranks import on_every_rank, replayable
 
 HIDDEN, TOKENS = 6144, (1, 32)
 _TUNED_TOKENS = tuple(1 << power for power in range(8))

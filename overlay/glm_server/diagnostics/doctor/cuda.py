@@ -10,8 +10,8 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 
+from glm_server.diagnostics.finding import Finding
 from glm_server.machine import interconnect, pcie
-from glm_server.machine.doctor.finding import Finding
 from glm_server.machine.gpus import OLDEST_CAPABILITY, Gpu
 
 _LEAST_GB_PER_SECOND = 20  # 16 lanes of PCIe 4 carry up to 31
@@ -71,7 +71,7 @@ def check_capability(gpus: Sequence[Gpu]) -> Finding:
 
 def check_host_copies() -> Finding:
     """With --expert-ram, this rate sets the speed."""
-    command = [sys.executable, "-P", "-m", "glm_server.machine.doctor.host_copy"]
+    command = [sys.executable, "-P", "-m", "glm_server.diagnostics.doctor.host_copy"]
     passed, detail = run_bounded(command, 180, interconnect.gpu_environment())
     if not passed:
         return Finding("PCIe speed", "warn", f"was not measured: {detail}", "mend the checks above")
@@ -124,7 +124,7 @@ def _on_ranks(module: str, backend: str, ranks: int, seconds: float) -> tuple[bo
         sys.executable,
         "-P",
         "-m",
-        f"glm_server.machine.doctor.{module}",
+        f"glm_server.diagnostics.doctor.{module}",
         backend,
         str(ranks),
     ]

@@ -15,13 +15,13 @@ from pathlib import Path
 
 from glm_server.base.installation import version
 from glm_server.demo import lines as demo
-from glm_server.machine.doctor.driver import kernel_version
-from glm_server.machine.doctor.finding import Finding
+from glm_server.diagnostics.check import known_answer, tool_call
+from glm_server.diagnostics.doctor.driver import kernel_version
+from glm_server.diagnostics.finding import Finding
+from glm_server.diagnostics.selftest.demo_setup import SMALL_POOL, Miniature
+from glm_server.diagnostics.selftest.temporary_server import StartFailed, trial_server
 from glm_server.planning.geometry import PAGE
 from glm_server.serving.admission import Machine
-from glm_server.serving.checks.live import known_answer, tool_call
-from glm_server.serving.checks.miniature import SMALL_POOL, Miniature
-from glm_server.serving.checks.trial import StartFailed, trial_server
 from glm_server.serving.client import Client, RequestFailed
 
 _REPORT = "run `glm-server doctor`; if that passes, report a bug with the report file"
@@ -48,7 +48,7 @@ def check_kernels(machine: Machine) -> Iterator[Finding]:
     """Once for each kind of card, in a process of its own: a fault poisons a CUDA context."""
     kinds = {gpu.name: {"CUDA_VISIBLE_DEVICES": gpu.uuid} for gpu in machine.gpus}
     for variables in kinds.values() or [{"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}]:
-        command = [sys.executable, "-P", "-m", "glm_server.kernels.selfcheck"]
+        command = [sys.executable, "-P", "-m", "glm_server.diagnostics.selftest.kernels"]
         with subprocess.Popen(
             command,
             env=os.environ | variables,

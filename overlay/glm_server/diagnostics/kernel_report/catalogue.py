@@ -10,6 +10,8 @@ import torch
 
 from glm_server.checkpoint.dimensions import INDEX_DIM, INDEX_HEADS, LATENT, ROPE
 from glm_server.checkpoint.quant_types import QUANT_TYPES, QuantType
+from glm_server.diagnostics.kernel_report.architectures import Architecture
+from glm_server.diagnostics.kernel_report.machine_code import KernelReport, report
 from glm_server.kernels import triton as ops
 from glm_server.kernels.matrix import PackedMatrix
 from glm_server.kernels.routing_rule import RoutingRule
@@ -23,8 +25,6 @@ from glm_server.kernels.shapes import (
     dense_layers,
 )
 from glm_server.kernels.slot_table import SlotTable
-from glm_server.kernels.tools.offline.architectures import Architecture
-from glm_server.kernels.tools.offline.machine_code import KernelReport, report
 from glm_server.kernels.triton.runtime.launch import Launch, Target, recording
 from glm_server.kernels.triton.runtime.precompile import in_parallel, variants_of
 from glm_server.planning.geometry import FP8_ROW_BYTES, INDEX_PAGE_BYTES

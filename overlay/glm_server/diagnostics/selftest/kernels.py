@@ -1,6 +1,6 @@
 """Each kernel against its reference on this card, and its graph replay against an eager run.
 
-Needs only torch, Triton and `gguf`: python -m glm_server.kernels.tools.selfcheck
+Needs only torch, Triton and `gguf`: python -m glm_server.diagnostics.selftest.kernels
 """
 
 from __future__ import annotations
@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 import torch
 
+from glm_server.diagnostics.selftest.kernel_cases import CARD_SIZES, SMALL_SIZES, Case, all_cases
 from glm_server.kernels.ops import load_ops
-from glm_server.kernels.tools.selfcheck_cases import CARD_SIZES, SMALL_SIZES, Case, all_cases
 from glm_server.kernels.triton.runtime.graphs import capture
 from glm_server.kernels.triton.runtime.launch import recording, target_of
 from glm_server.kernels.triton.runtime.precompile import compile_ahead

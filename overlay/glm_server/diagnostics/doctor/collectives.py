@@ -8,7 +8,7 @@ import time
 import torch
 from torch import Tensor, distributed
 
-from glm_server.machine.doctor.ranks import on_every_rank, replayable
+from glm_server.diagnostics.doctor.ranks import on_every_rank, replayable
 
 _SIZES = (12 << 10, 16 << 20)  # in bytes: one token of GLM-5, and a prefill's order of size
 _ROUNDS = 8

@@ -9,7 +9,7 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
-from glm_server.machine.doctor.finding import Finding, text_of
+from glm_server.diagnostics.finding import Finding, text_of
 from glm_server.machine.toolchain import driver_library
 
 OLDEST_DRIVER = "580.65.06"  # for CUDA 13.0

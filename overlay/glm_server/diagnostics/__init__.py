@@ -1,0 +1,1 @@
+"""What `doctor`, `selftest`, `check` and `kernels` run."""

@@ -1,0 +1,1 @@
+"""`selftest`: each kernel against its reference, and then the demo, served as the model would be."""

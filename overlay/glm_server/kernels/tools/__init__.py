@@ -1,1 +1,0 @@
-"""The offline compiler, the benchmark and the self-check."""

@@ -1,1 +1,0 @@
-"""Trying a whole server: `selftest` and `check`."""
