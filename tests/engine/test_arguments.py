@@ -106,7 +106,7 @@ def test_refused(resolve, capsys, flags, phrase):
 
 
 def test_overrides_reach_our_decoder(sglang_plugin, tiny_file):
-    from glm_server.engine.gguf_files import glm_model, with_overrides
+    from glm_server.engine.hooks.gguf_files import glm_model, with_overrides
 
     config = glm_model(str(tiny_file)).config
     rope = {"rope_type": "default", "rope_theta": 5.0}
@@ -125,10 +125,11 @@ def test_an_unpatched_sglang_names_the_command(resolve, monkeypatch, capsys):
 
 @pytest.mark.parametrize("kind", ["Around", "Instead"])
 def test_a_hook_whose_target_has_gone_stops_the_process(sglang_plugin, monkeypatch, kind):
-    from glm_server.engine import hooks, plugin, registration
+    from glm_server.engine import plugin, registration
+    from glm_server.engine.hooks import table
 
     hook = getattr(hooks, kind)("sglang.srt.utils.moved_away", print)
     monkeypatch.setattr(registration, "register_all", lambda patched: hook.install())
     with pytest.raises(SystemExit, match="plugin failed"):
         plugin.register()
-    hooks.HookRegistry._hooks.pop(hook.target, None)
+    table.HookRegistry._hooks.pop(hook.target, None)

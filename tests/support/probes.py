@@ -46,7 +46,7 @@ def bytes_under(*roots):
 
 
 def _record_memory():
-    from glm_server.engine.attention import SparseMlaBackend
+    from glm_server.engine.model.attention import SparseMlaBackend
 
     runners = {}  # a draft has a runner of its own
 

@@ -17,7 +17,7 @@ def install():
     from sglang.srt.layers.logits_processor import LogitsProcessorOutput
     from sglang.srt.managers.scheduler import Scheduler
 
-    from glm_server.engine.adapter import ServedDecoder
+    from glm_server.engine.model.adapter import ServedDecoder
 
     replies, run_batch = {}, Scheduler.run_batch
 

@@ -48,10 +48,10 @@ def main() -> None:
     if psutil.Process().parent() != supervisor:
         sys.exit("glm-server: the supervisor has gone")
     load_plugins()
-    from glm_server.engine import hooks
+    from glm_server.engine.hooks import table
     from glm_server.engine.http.setup import protect
 
-    hooks.install(hooks.Where.HTTP_SERVER)
+    table.install(table.Where.HTTP_SERVER)
     try:
         with exit_on_refusal(), _refusing_arguments():
             server_args = prepare_server_args(sys.argv[1:])

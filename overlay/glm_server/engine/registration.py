@@ -1,4 +1,4 @@
-"""Enters the overlay in sglang's registries. Where it has none, `hooks.py` steps in."""
+"""Enters the overlay in sglang's registries. Where it has none, `table.py` steps in."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from sglang.srt.models.deepseek_common.attention_backend_handler import Attentio
 from sglang.srt.models.deepseek_common.attention_forward_methods import AttnForwardMethod
 from sglang.srt.models.deepseek_common.utils import FORWARD_ABSORB_CORE_ATTENTION_BACKENDS
 
-from glm_server.engine import arguments, hooks, notices, rendezvous
-from glm_server.engine.attention import ATTENTION_BACKEND, SparseMlaBackend
 from glm_server.engine.cpu.platform import PortableCpu
+from glm_server.engine.hooks import arguments, notices, rendezvous, table
 from glm_server.engine.http import parsers
-from glm_server.engine.indexer import Indexer
+from glm_server.engine.model.attention import ATTENTION_BACKEND, SparseMlaBackend
+from glm_server.engine.model.indexer import Indexer
 
 
 def register_all(*, patched: bool) -> None:
@@ -32,5 +32,5 @@ def register_all(*, patched: bool) -> None:
     parsers.register()
     notices.report_warnings()
     if isinstance(platforms.current_platform, PortableCpu):
-        hooks.install(hooks.Where.CPU)
-    hooks.install(hooks.Where.EVERY_PROCESS)
+        table.install(table.Where.CPU)
+    table.install(table.Where.EVERY_PROCESS)

@@ -27,9 +27,9 @@ from glm_server.api.tls import Renewal
 from glm_server.api.usage import Ledger
 from glm_server.base.errors import Refusal, refuse_if_any
 from glm_server.base.status import CUT_REPLIES_SIGNAL
+from glm_server.engine.hooks.notices import drop_false_alarms
 from glm_server.engine.http.health import count_only_progress
 from glm_server.engine.http.state import describe
-from glm_server.engine.notices import drop_false_alarms
 from glm_server.planning.geometry import SPARE_TOKENS
 from glm_server.serving.settings import handed_over
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from glm_server.engine.adapter import ServedDraft
-from glm_server.engine.attention import ATTENTION_BACKEND, SparseMlaBackend
+from glm_server.engine.model.adapter import ServedDraft
+from glm_server.engine.model.attention import ATTENTION_BACKEND, SparseMlaBackend
 
 
 class DraftSteps:

@@ -13,10 +13,10 @@ from sglang.srt.model_executor.cuda_graph_config import Backend
 
 from glm_server.base.errors import Refusal, exit_on_refusal, refuse_if_any
 from glm_server.checkpoint.dimensions import INDEX_DIM, INDEX_HEADS, LATENT, MAX_INDEX_TOPK
-from glm_server.engine.attention import ATTENTION_BACKEND
-from glm_server.engine.device_ops import kernels_kind
-from glm_server.engine.gguf_files import glm_model, with_overrides
-from glm_server.engine.sharded_pool import shard_count
+from glm_server.engine.hooks.gguf_files import glm_model, with_overrides
+from glm_server.engine.hooks.sharded_pool import shard_count
+from glm_server.engine.model.attention import ATTENTION_BACKEND
+from glm_server.engine.model.device_ops import kernels_kind
 from glm_server.machine.gpus import OLDEST_CAPABILITY
 from glm_server.patching.apply import require_patches
 from glm_server.planning.geometry import PAGE

@@ -15,9 +15,9 @@ from sglang.srt.utils.async_probe import sanitize_nan_logits
 from torch import Tensor
 
 from glm_server.base import heartbeat
-from glm_server.engine.adapter import ServedDecoder
-from glm_server.engine.sampling.draws import Draws, is_drawn_here
-from glm_server.engine.sampling.penalties import Penalties, is_penalized
+from glm_server.engine.hooks.sampling.draws import Draws, is_drawn_here
+from glm_server.engine.hooks.sampling.penalties import Penalties, is_penalized
+from glm_server.engine.model.adapter import ServedDecoder
 
 _NOT_A_NUMBER = (
     "The model's logits are NaN or infinite. Its file may be damaged, or a kernel faulty: "

@@ -13,7 +13,10 @@ from typing import Any
 
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-from glm_server.engine import (
+from glm_server.engine.cpu import pool as cpu_pool
+from glm_server.engine.cpu import speculation as cpu_speculation
+from glm_server.engine.cpu import transfers, workers
+from glm_server.engine.hooks import (
     gguf_files,
     loader,
     machine,
@@ -22,9 +25,7 @@ from glm_server.engine import (
     shared_memory,
     speculation,
 )
-from glm_server.engine.cpu import pool as cpu_pool
-from glm_server.engine.cpu import speculation as cpu_speculation
-from glm_server.engine.cpu import transfers, workers
+from glm_server.engine.hooks.sampling import seeded_prefill, steps
 from glm_server.engine.http import (
     call_or_answer,
     chat,
@@ -35,7 +36,6 @@ from glm_server.engine.http import (
     setup,
     tokenizing,
 )
-from glm_server.engine.sampling import seeded_prefill, steps
 
 
 class Where(Enum):

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from glm_server.engine.sampling.rows import on_device
+from glm_server.engine.hooks.sampling.rows import on_device
 
 
 def is_penalized(options: Any) -> bool:

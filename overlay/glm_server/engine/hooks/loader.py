@@ -15,12 +15,12 @@ from sglang.srt.runtime_context import get_parallel
 
 from glm_server.base.errors import exit_on_refusal
 from glm_server.base.status import report_notice, report_progress
-from glm_server.engine.adapter import ServedDecoder, ServedDraft
-from glm_server.engine.device_ops import kernels_kind, ops
-from glm_server.engine.expert_metrics import export_traffic
-from glm_server.engine.gguf_files import glm_model, with_overrides
-from glm_server.engine.ranks import TensorParallelRanks, neighbours
-from glm_server.engine.sharded_pool import shard_count
+from glm_server.engine.hooks.gguf_files import glm_model, with_overrides
+from glm_server.engine.hooks.sharded_pool import shard_count
+from glm_server.engine.model.adapter import ServedDecoder, ServedDraft
+from glm_server.engine.model.collectives import TensorParallelRanks, neighbours
+from glm_server.engine.model.device_ops import kernels_kind, ops
+from glm_server.engine.model.expert_metrics import export_traffic
 from glm_server.model.loading import Loader
 from glm_server.planning.offload import backed_layers
 from glm_server.serving.settings import handed_over

@@ -14,7 +14,7 @@ import torch
 from sglang.srt.sampling.sampling_params import TOP_K_ALL
 from torch import Tensor
 
-from glm_server.engine.sampling.rows import on_device
+from glm_server.engine.hooks.sampling.rows import on_device
 
 _AT_ONCE = 64  # rows of probabilities, which bounds the memory for sorting them
 

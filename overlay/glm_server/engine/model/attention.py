@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from glm_server.base.heartbeat import beat
 from glm_server.base.status import report_progress
 from glm_server.checkpoint.dimensions import LATENT, ROPE
-from glm_server.engine.device_ops import ops
+from glm_server.engine.model.device_ops import ops
 from glm_server.model.step import Step
 from glm_server.planning.geometry import FP8_ROW_BYTES
 

@@ -1,0 +1,1 @@
+"""Changes to sglang's behaviour. `table.py` lists the functions that they wrap."""

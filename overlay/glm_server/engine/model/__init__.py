@@ -1,0 +1,1 @@
+"""The adapter: our model, in the classes that sglang calls."""
