@@ -24,8 +24,8 @@ import torch
 
 from glm_server.checkpoint.model import open_model
 from glm_server.kernels.ops import PackedMatrix, load_ops
+from glm_server.model.disk_reader import chunks_of, stream
 from glm_server.model.matrices import read_matrices
-from glm_server.model.staging import chunks_of, stream
 from glm_server.planning.placement import Placement, place
 from synthetic.hollow import write_hollow
 

@@ -11,7 +11,7 @@ from glm_server.base.errors import Refusal
 from glm_server.checkpoint.header import Strings, parse_header, read_header
 from glm_server.checkpoint.model import check_model
 from glm_server.checkpoint.quant_types import QUANT_TYPES
-from glm_server.checkpoint.shards import join_headers
+from glm_server.checkpoint.split_files import join_headers
 from glm_server.demo.lines import DEMO_MODEL
 from synthetic.gguf_writer import write_gguf
 

@@ -5,7 +5,7 @@ import pytest
 from glm_server.base.errors import Refusal
 from glm_server.checkpoint.model import check_model, open_model
 from glm_server.checkpoint.safetensors import open_safetensors
-from glm_server.checkpoint.shards import read_set
+from glm_server.checkpoint.split_files import read_set
 from synthetic.tokenizer import build_tokenizer
 
 GLM_52_INDEXERS = [0, 1, *range(2, 78, 4)]

@@ -45,7 +45,7 @@ def test_idle_cards_admit_the_least_ram_that_the_plan_names(
     hollow, tmp_path, monkeypatch, is_named, context
 ):
     from glm_server.checkpoint.model import open_model
-    from glm_server.serving.admission import Machine
+    from glm_server.serving.memory_check import Machine
     from glm_server.serving.settings import Settings
 
     monkeypatch.setenv("SIMCARD_COUNT", "2")

@@ -10,7 +10,7 @@ from glm_server.checkpoint.model import open_model
 from glm_server.checkpoint.quant_types import QUANT_TYPES
 from glm_server.demo.lines import DEMO_MODEL
 from glm_server.kernels.ops import load_ops
-from glm_server.model import staging
+from glm_server.model import disk_reader
 from glm_server.model.loading import Loader
 from glm_server.planning.kernel_memory import PACKED_ROWS
 from glm_server.planning.placement import Slice
@@ -33,13 +33,13 @@ def tensor(tmp_path):
 def test_the_chunks_make_up_the_slice(tensor, monkeypatch, chunk_bytes, rows, blocks):
     monkeypatch.setattr(staging, "CHUNK_BYTES", chunk_bytes)
     chunks = list(
-        staging.chunks_of(
+        disk_reader.chunks_of(
             Slice(tensor, range(*rows), range(32 * blocks[0], 32 * blocks[1]), range(1, 5), 5)
         )
     )
     expected = STORED[1:, slice(*rows), 34 * blocks[0] : 34 * blocks[1]]
     joined = np.full(expected.shape, -1)
-    for chunk, data in zip(chunks, staging.stream(chunks, DEVICE), strict=True):
+    for chunk, data in zip(chunks, disk_reader.stream(chunks, DEVICE), strict=True):
         assert chunk.rows.start % PACKED_ROWS == 0
         joined[np.ix_(chunk.matrices, chunk.rows)] = data.cpu().numpy()
     assert (joined == expected).all()
@@ -47,9 +47,9 @@ def test_the_chunks_make_up_the_slice(tensor, monkeypatch, chunk_bytes, rows, bl
 
 def test_a_file_that_shrinks_is_named(tensor, tmp_path):
     (tmp_path / "file").write_bytes(bytes(1000))
-    chunks = staging.chunks_of(Slice(tensor, range(200), range(128), range(5), 5))
+    chunks = disk_reader.chunks_of(Slice(tensor, range(200), range(128), range(5), 5))
     with pytest.raises(Refusal, match="shrank"):
-        list(staging.stream(chunks, DEVICE))
+        list(disk_reader.stream(chunks, DEVICE))
 
 
 def test_a_file_that_is_replaced_after_its_header_was_read_is_refused(tmp_path):

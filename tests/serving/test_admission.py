@@ -9,8 +9,8 @@ from glm_server.machine import gpus, pcie
 from glm_server.planning.budget import Workload
 from glm_server.planning.sizes import GIB
 from glm_server.serving.address import Address
-from glm_server.serving.admission import Machine
 from glm_server.serving.launch import Launch
+from glm_server.serving.memory_check import Machine
 from glm_server.serving.settings import Settings
 from glm_server.serving.start import Start
 from tests.support.servers import assert_refused, run_cli

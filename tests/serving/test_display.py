@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from glm_server.serving.outlet import Outlet
+from glm_server.serving.non_blocking_writer import Outlet
 
 _SUPERVISOR = """
 import sys, tempfile

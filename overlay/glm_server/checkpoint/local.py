@@ -13,7 +13,7 @@ from glm_server.checkpoint.safetensors import (
     is_checkpoint_folder,
     open_safetensors,
 )
-from glm_server.checkpoint.shards import GgufSet, gguf_names_in, read_set
+from glm_server.checkpoint.split_files import GgufSet, gguf_names_in, read_set
 
 Model = GgufModel | SafetensorsModel
 

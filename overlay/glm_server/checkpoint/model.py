@@ -9,7 +9,7 @@ from glm_server.checkpoint.config import ARCHITECTURE, ModelConfig, check_archit
 from glm_server.checkpoint.header import TensorInfo
 from glm_server.checkpoint.index_sharing import IndexSharing, decide_sharing
 from glm_server.checkpoint.metadata import Metadata
-from glm_server.checkpoint.shards import GgufSet, read_set
+from glm_server.checkpoint.split_files import GgufSet, read_set
 from glm_server.checkpoint.tensor_table import check_tensors
 from glm_server.checkpoint.vocabulary import Vocabulary, read_vocabulary
 

@@ -10,7 +10,7 @@ from glm_server.checkpoint.config import ModelConfig
 from glm_server.checkpoint.header import TensorInfo
 from glm_server.checkpoint.metadata import CONVERT_AGAIN
 from glm_server.checkpoint.scales import check_scale, owner_of, scale_of
-from glm_server.checkpoint.shards import GgufSet
+from glm_server.checkpoint.split_files import GgufSet
 
 Shape = tuple[int, ...]
 

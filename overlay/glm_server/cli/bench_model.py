@@ -13,7 +13,7 @@ from glm_server.base.errors import Refusal
 from glm_server.bench.model.llama_cpp import PROGRAM
 from glm_server.bench.model.settings import BATCHES, CONTEXTS, PROMPT, Settings
 from glm_server.bench.model.synthetic_gguf import MIXES
-from glm_server.planning.shares import MOST_UNEVEN_RANKS
+from glm_server.planning.partition import MOST_UNEVEN_RANKS
 from glm_server.planning.sizes import parse_bytes, parse_tokens
 
 _LONGEST_CONTEXT = 1 << 20

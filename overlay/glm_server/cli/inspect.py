@@ -11,7 +11,7 @@ from glm_server.checkpoint.config import ARCHITECTURE, ModelConfig
 from glm_server.checkpoint.index_sharing import SHARING_CONTEXT
 from glm_server.checkpoint.local import foreign_architecture, servable
 from glm_server.checkpoint.safetensors import SafetensorsModel
-from glm_server.checkpoint.shards import GgufSet
+from glm_server.checkpoint.split_files import GgufSet
 from glm_server.cli import options
 from glm_server.hub.source import locate
 from glm_server.planning.sizes import format_bytes

@@ -11,7 +11,7 @@ import typer
 from glm_server.base.errors import PassingRefusal, Refusal
 from glm_server.checkpoint.local import Model, foreign_architecture, servable
 from glm_server.checkpoint.metadata import Metadata
-from glm_server.checkpoint.shards import GgufSet
+from glm_server.checkpoint.split_files import GgufSet
 from glm_server.cli import options, plan_choices, plan_report
 from glm_server.hub.source import Remote, locate
 from glm_server.machine.gpus import usable_bytes_of
@@ -19,8 +19,8 @@ from glm_server.planning.foreign_cache import foreign_cache
 from glm_server.planning.plan import Plan, make_plan
 from glm_server.planning.sizes import parse_cards
 from glm_server.serving.address import Address
-from glm_server.serving.admission import Machine
 from glm_server.serving.launch import Launch
+from glm_server.serving.memory_check import Machine
 from glm_server.serving.settings import Settings
 
 

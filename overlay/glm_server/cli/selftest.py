@@ -22,7 +22,7 @@ from glm_server.diagnostics.selftest.demo_setup import Miniature
 from glm_server.diagnostics.selftest.run import check_demo, check_kernels, describe
 from glm_server.hub.source import locate
 from glm_server.machine.service import adopt_gpu_variables
-from glm_server.serving.admission import Machine
+from glm_server.serving.memory_check import Machine
 from glm_server.serving.settings import Settings
 
 _NUMBER_AND_UNIT = re.compile(r"\s*[\d.,]+\s*[a-zA-Z]{0,3}\s*")

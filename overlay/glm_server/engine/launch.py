@@ -16,7 +16,7 @@ from glm_server.api.access import Access
 from glm_server.api.connections import raise_descriptor_limit
 from glm_server.base.errors import Refusal, exit_on_refusal
 from glm_server.base.status import CUT_REPLIES_SIGNAL, report_progress
-from glm_server.serving.rehearsal import ONLY_PARSE, REHEARSAL_VARIABLE
+from glm_server.serving.dry_run import ONLY_PARSE, REHEARSAL_VARIABLE
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from glm_server.base.errors import PassingRefusal, Refusal
 from glm_server.checkpoint.header import Header, parse_header
 from glm_server.checkpoint.parts import CutFile, cut_files
 from glm_server.checkpoint.safetensors import CONFIG, SafetensorsModel, parse_safetensors
-from glm_server.checkpoint.shards import GgufSet, join_headers, shard_names
+from glm_server.checkpoint.split_files import GgufSet, join_headers, shard_names
 from glm_server.hub.names import SAFETENSORS, HubName, holds, label_of, quants_among
 
 RETRY_SECONDS = (0.2, 1, 3, 10, 30)  # the count starts again whenever bytes arrive

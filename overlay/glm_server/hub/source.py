@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from glm_server.checkpoint.local import read_local
 from glm_server.checkpoint.safetensors import SafetensorsModel
-from glm_server.checkpoint.shards import GgufSet, is_gguf_name
+from glm_server.checkpoint.split_files import GgufSet, is_gguf_name
 from glm_server.hub.names import HubName, holds, hub_name, label_of
 from glm_server.hub.store import find_record, records
 

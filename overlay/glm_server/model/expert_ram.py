@@ -10,7 +10,7 @@ from torch import Tensor
 
 from glm_server.checkpoint.config import ModelConfig
 from glm_server.kernels.matrix import FeedForward
-from glm_server.model.backed_experts import BackedExperts
+from glm_server.model.offloaded_experts import BackedExperts
 from glm_server.model.step import Step
 
 # With this many routes for each expert, a prompt uses 95% of them, so all are fetched ahead.

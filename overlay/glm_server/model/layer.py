@@ -15,7 +15,7 @@ from glm_server.kernels.routing_rule import RoutingRule
 from glm_server.model.collectives import Collectives
 from glm_server.model.expert_ram import ExpertRam
 from glm_server.model.prefill import select_in_shares
-from glm_server.model.shards import Query, Shards
+from glm_server.model.sharded_attention import Query, Shards
 from glm_server.model.step import Step, Stream
 from glm_server.model.weights import AttentionWeights, FeedForwardWeights, IndexerWeights
 

@@ -16,17 +16,17 @@ from glm_server.checkpoint.model import GgufModel
 from glm_server.kernels.matrix import PackedMatrix
 from glm_server.kernels.ops import Ops
 from glm_server.kernels.routing_rule import RoutingRule
-from glm_server.model.backed_experts import BackedExperts
 from glm_server.model.collectives import Alone, Collectives
 from glm_server.model.decoder import Decoder, NextN, Vocabulary
 from glm_server.model.expert_ram import ExpertRam
 from glm_server.model.layer import Layer
 from glm_server.model.matrices import read_matrices
-from glm_server.model.shards import Shards
+from glm_server.model.offloaded_experts import BackedExperts
+from glm_server.model.sharded_attention import Shards
 from glm_server.model.weights import AttentionWeights, FeedForwardWeights, IndexerWeights, under
 from glm_server.planning.geometry import PAGE
+from glm_server.planning.partition import expert_pieces, head_share
 from glm_server.planning.placement import Placement, Storage, float_type, place, place_draft
-from glm_server.planning.shares import expert_pieces, head_share
 
 Advance = Callable[[int], None]
 

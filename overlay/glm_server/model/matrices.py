@@ -12,7 +12,7 @@ import torch
 
 from glm_server.checkpoint.quant_types import round_up
 from glm_server.kernels.ops import Ops, PackedMatrix
-from glm_server.model.staging import chunks_of, stream
+from glm_server.model.disk_reader import chunks_of, stream
 from glm_server.planning.placement import Placement, Slice, Storage
 
 _ALIGNMENT = 256

@@ -13,7 +13,7 @@ from glm_server.checkpoint.model import GgufModel
 from glm_server.checkpoint.quant_types import QUANT_TYPES, QuantType, round_up
 from glm_server.checkpoint.scales import scale_of
 from glm_server.checkpoint.tensor_table import has_split_expansion
-from glm_server.planning.shares import expert_pieces, head_share, share, width_unit
+from glm_server.planning.partition import expert_pieces, head_share, share, width_unit
 
 _VOCABULARY_PADDING = 64  # sglang's
 

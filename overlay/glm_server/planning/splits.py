@@ -9,7 +9,7 @@ from glm_server.checkpoint.local import Model
 from glm_server.checkpoint.model import GgufModel
 from glm_server.checkpoint.tensor_table import check_nextn
 from glm_server.planning.budget import Workload
-from glm_server.planning.shares import MOST_UNEVEN_RANKS, head_share
+from glm_server.planning.partition import MOST_UNEVEN_RANKS, head_share
 
 _ONLY_GGUF = "works only in glm-server's own decoder, which serves GGUF files"
 _SCALE_BLOCK = 128  # of FP8 checkpoints, and what the NVFP4 kernels need

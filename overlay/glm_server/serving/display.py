@@ -9,7 +9,7 @@ from typing import IO, cast
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from glm_server.serving.outlet import Outlet
+from glm_server.serving.non_blocking_writer import Outlet
 
 STDOUT, STDERR = 1, 2
 _MOST_HELD_BYTES = 2 << 20

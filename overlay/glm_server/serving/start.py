@@ -27,12 +27,12 @@ from glm_server.patching.pins import check_pins
 from glm_server.planning.budget import Workload
 from glm_server.planning.plan import Plan, make_plan
 from glm_server.serving.address import Address
-from glm_server.serving.admission import Machine
 from glm_server.serving.client import Client, trust
 from glm_server.serving.cluster import Cluster, Link, setup_of
+from glm_server.serving.dry_run import ONLY_PARSE, RESOLVE, rehearse
 from glm_server.serving.host_memory import check_room, raise_memlock_limit
 from glm_server.serving.launch import Launch
-from glm_server.serving.rehearsal import ONLY_PARSE, RESOLVE, rehearse
+from glm_server.serving.memory_check import Machine
 from glm_server.serving.scratch import scratch_folder
 from glm_server.serving.settings import Settings
 from glm_server.serving.supervisor import Supervisor

@@ -19,7 +19,7 @@ from glm_server.checkpoint.stamps import Stamps
 from glm_server.serving.client import Client
 from glm_server.serving.cluster import HostLeft, Link
 from glm_server.serving.display import STDERR, STDOUT, Display
-from glm_server.serving.prober import Prober
+from glm_server.serving.health_monitor import Prober
 from glm_server.serving.scratch import lack_of_room
 from glm_server.serving.settings import Settings
 from glm_server.serving.warm_up import WarmUp

@@ -11,7 +11,7 @@ _STAND_INS = {
     "triton": "triton_jit.install",
     "glm_server.kernels.triton": "own_ops.install",
     "glm_server.diagnostics.selftest.kernel_cases": "own_ops.shrink_self_check",
-    "glm_server.model.staging": "hollow.install",
+    "glm_server.model.disk_reader": "hollow.install",
     "sglang.srt.entrypoints.engine": "forking.install",
     "sglang.kernels.jit.utils": "sglang_kernels.install_jit",
     "sgl_kernel": "sglang_kernels.install_prebuilt",

@@ -13,9 +13,9 @@ from glm_server.bench.model import steps
 from glm_server.bench.model.settings import Case
 from glm_server.bench.timing import microseconds
 from glm_server.kernels.triton.runtime.graphs import capture
-from glm_server.model.backed_experts import BackedExperts
 from glm_server.model.decoder import Decoder
 from glm_server.model.expert_ram import ExpertRam
+from glm_server.model.offloaded_experts import BackedExperts
 from glm_server.model.standalone.paged_cache import PagedCache
 
 _FETCHED_EXPERTS = 8

@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 from glm_server.checkpoint.local import Model
 from glm_server.checkpoint.model import open_model
 from glm_server.demo.lines import DEMO_MODEL
-from glm_server.serving.admission import Machine
 from glm_server.serving.cluster import Cluster
+from glm_server.serving.memory_check import Machine
 from glm_server.serving.ram_cache import tier_bytes_per_token
 from glm_server.serving.settings import Settings
 

@@ -21,8 +21,8 @@ from glm_server.diagnostics.finding import Finding
 from glm_server.diagnostics.selftest.demo_setup import SMALL_POOL, Miniature
 from glm_server.diagnostics.selftest.temporary_server import StartFailed, trial_server
 from glm_server.planning.geometry import PAGE
-from glm_server.serving.admission import Machine
 from glm_server.serving.client import Client, RequestFailed
+from glm_server.serving.memory_check import Machine
 
 _REPORT = "run `glm-server doctor`; if that passes, report a bug with the report file"
 _PACKAGES = ("sglang", "torch", "triton", "flashinfer-python", "transformers")
