@@ -21,7 +21,7 @@ import psutil
 from benchmarks.neighbours import Harm, measure_harms
 from glm_server.checkpoint.model import open_model
 from glm_server.demo.lines import DEMO_MODEL
-from glm_server.diagnostics.selftest.temporary_server import trial_server
+from glm_server.diagnostics.selftest.temporary_server import temporary_server
 
 STREAMS, PROMPTS, NEW_TOKENS = 64, 8, 200
 # A quarter of what the streams need at their longest, admitted with no margin.
@@ -152,7 +152,7 @@ def measure(rounds: int, timed: bool, shards: int) -> Result:
         keys = Path(folder, "keys")
         users = "".join(f"{name} {name}-key\n" for name in (*_TEAM, _OTHERS))
         keys.write_text(users + "monitor monitor-key metrics\n")
-        with trial_server([*flags, f"--api-key-file={keys}"], Path(folder) / "log") as (
+        with temporary_server([*flags, f"--api-key-file={keys}"], Path(folder) / "log") as (
             client,
             server,
         ):

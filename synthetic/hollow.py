@@ -10,9 +10,9 @@ import sys
 from pathlib import Path
 
 from glm_server.bench.model.sparse_file import write_sparse
-from glm_server.bench.model.synthetic_gguf import Blueprint, Table
+from glm_server.bench.model.synthetic_gguf import SyntheticGguf, Table
 
-_GLM = Blueprint()
+_GLM = SyntheticGguf()
 _NEXTN: Table = {
     "nextn.eh_proj.weight": ((6144, 12288), "Q8_0"),
     **{f"nextn.{norm}.weight": ((6144,), "F32") for norm in ("enorm", "hnorm", "shared_head_norm")},

@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 
 from glm_server.base.errors import exit_on_refusal
-from glm_server.bench.model.settings import Settings
+from glm_server.bench.model.settings import BenchSettings
 from glm_server.checkpoint.model import open_model
 from glm_server.kernels.ops import Kind, load_ops
 from glm_server.kernels.triton.runtime.graphs import capture
@@ -105,7 +105,7 @@ def _has_peers() -> bool:
     return _PEERS.exists()
 
 
-def bench_model(settings: Settings, out: Path) -> bool:
+def bench_model(settings: BenchSettings, out: Path) -> bool:
     from glm_server.bench.model.run import run_benchmark
 
     if not _ON_GPU:
@@ -133,16 +133,16 @@ def selfcheck(out: Path) -> bool:
     return main() == 0
 
 
-_BESIDE_LLAMA = Settings(tp=1, layers=8, contexts=(8192,))
+_BESIDE_LLAMA = BenchSettings(tp=1, layers=8, contexts=(8192,))
 _STAGES: dict[str, Callable[[Path], bool]] = {
     "logprobs": logprobs,
     "replay": replay,
     "llama-iq2": partial(bench_model, _BESIDE_LLAMA),
     "llama-q4": partial(bench_model, replace(_BESIDE_LLAMA, mix="Q4_K")),
     "expert-ram": partial(bench_model, replace(_BESIDE_LLAMA, batches=(1, 4), expert_ram=32 << 30)),
-    "rank-tp8": partial(bench_model, Settings(tp=8)),
-    "rank-tp4": partial(bench_model, Settings(tp=4)),
-    "rank-tp6": partial(bench_model, Settings(tp=6, shards=6)),
+    "rank-tp8": partial(bench_model, BenchSettings(tp=8)),
+    "rank-tp4": partial(bench_model, BenchSettings(tp=4)),
+    "rank-tp6": partial(bench_model, BenchSettings(tp=6, shards=6)),
     "kernels": bench_kernels,
     "selfcheck": selfcheck,
 }

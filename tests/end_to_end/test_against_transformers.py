@@ -121,15 +121,6 @@ def test_plain_sglang_serves_tied_embeddings_from_any_shard(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_triton_kernels_interpreted(tiny, tiny_file, tmp_path):
-    flags = *EXACTLY, "--kernels", "triton", "--expert-ram", "2MiB", "--expert-slots", 2
-    with serving(tmp_path, tiny_file, *flags) as server:
-        assert all(map(is_exact, prefill_errors(server, tiny, lengths=(5, 40))))
-        assert is_exact(decode_errors(tiny, prompt(20), server.generate(prompt(20), 3)))
-        assert_holds_what_was_planned(server, tiny_file, *flags)
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "tp", "spares_short_prompts"),
     [

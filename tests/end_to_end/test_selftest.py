@@ -22,7 +22,7 @@ def test_selftest_passes_and_writes_its_report(tmp_path):
     )
     assert result.returncode == 0, result.stdout
     report = (tmp_path / "report").read_text()
-    for phrase in ("sglang 0.5.23", "--tp=2", "--mtp", "7 of 7", "320 tokens came back", "error"):
+    for phrase in ("sglang 0.5.23", "--tp=2", "--mtp", "7 of 7", "320 tokens came back", "skip"):
         assert phrase in report
 
 

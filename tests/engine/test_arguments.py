@@ -128,7 +128,7 @@ def test_a_hook_whose_target_has_gone_stops_the_process(sglang_plugin, monkeypat
     from glm_server.engine import plugin, registration
     from glm_server.engine.hooks import table
 
-    hook = getattr(hooks, kind)("sglang.srt.utils.moved_away", print)
+    hook = getattr(table, kind)("sglang.srt.utils.moved_away", print)
     monkeypatch.setattr(registration, "register_all", lambda patched: hook.install())
     with pytest.raises(SystemExit, match="plugin failed"):
         plugin.register()

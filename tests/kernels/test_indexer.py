@@ -92,7 +92,7 @@ def test_equal_keys_go_to_the_lowest_positions(ops, device):
 
 
 def test_rows_are_scored_a_few_at_a_time(triton_ops, device, monkeypatch):
-    from glm_server.kernels.triton.indexer import selection
+    from glm_server.kernels.triton.indexer import selection as indexer
 
     monkeypatch.setattr(indexer, "INDEXER_SCRATCH_BYTES", 3 * 7 * 128)
     cache = index_cache(True, device)

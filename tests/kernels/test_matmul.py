@@ -113,13 +113,13 @@ def test_work_is_cut_to_fit_the_scratch(triton_ops, device, exact_dtype, monkeyp
     from glm_server.kernels.triton.matmul import dense
     from glm_server.kernels.triton.moe import experts
 
-    for module in matmul, mixture:
+    for module in dense, experts:
         monkeypatch.setattr(module, "MATMUL_SCRATCH_BYTES", 32 * 256 * exact_dtype.itemsize)
     parts, weights = feed_forward(triton_ops, device, 2, width=96)
     x = torch.randn(600, 256, dtype=exact_dtype, device=device)
     expected = x.cpu().double() @ torch.cat([weights[0][0], weights[1][0]]).T
-    dense = [replace(part, stack=1, data=part.data[:1]) for part in parts[:2]]
-    assert_close(triton_ops.linear(x, dense), expected, TOLERANCE[x.dtype])
+    firsts = [replace(part, stack=1, data=part.data[:1]) for part in parts[:2]]
+    assert_close(triton_ops.linear(x, firsts), expected, TOLERANCE[x.dtype])
     routes = samples.random_routes(17, 2, 2, device)
     result = triton_ops.experts(x[:17], *parts, *routes, 1.0)
     assert_close(result, oracles.experts(x[:17], *weights, *routes, 1.0), 2 * TOLERANCE[x.dtype])

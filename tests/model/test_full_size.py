@@ -11,11 +11,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from glm_server.checkpoint.model import open_model
 from glm_server.kernels.ops import load_ops
-from glm_server.model.collectives import Alone
+from glm_server.model.collectives import SingleRank
 from glm_server.model.loading import Loader
 from glm_server.model.matrices import read_matrices
 from glm_server.model.standalone.paged_cache import PagedCache
-from glm_server.model.step import Stream
+from glm_server.model.step import LayerState
 from glm_server.planning.placement import place
 from tests.support.probes import bytes_under
 from tests.support.servers import run_cli
@@ -40,7 +40,7 @@ def test_it_takes_every_tensor_and_the_planned_bytes(hollow, model, cards):
         return read_matrices(placements, *rest)
 
     tp = plan["tp"]
-    loader = Loader(model, load_ops("triton"), META, torch.bfloat16, 64, Alone(tp), read=read)
+    loader = Loader(model, load_ops("triton"), META, torch.bfloat16, 64, SingleRank(tp), read=read)
     for stage in plan["stages"]:
         first, last = stage["layers"]
         assert bytes_under(loader.decoder(range(first, last + 1))) == stage["weight_bytes"]
@@ -52,7 +52,7 @@ def test_it_takes_every_tensor_and_the_planned_bytes(hollow, model, cards):
 def test_uneven_ranks_share_every_weight_evenly(model, tp):
     boxes, sizes = defaultdict(list), []
     for rank in range(tp):
-        loader = Loader(model, load_ops("triton"), META, torch.bfloat16, 64, Alone(tp, rank))
+        loader = Loader(model, load_ops("triton"), META, torch.bfloat16, 64, SingleRank(tp, rank))
         sizes.append(bytes_under(loader.decoder()))
         for part in (part for each in place(model, tp, rank) for part in each.slices):
             boxes[part.tensor.name].append(part)
@@ -85,7 +85,7 @@ def test_the_busiest_of_six_ranks_reads_about_a_sixth(model):
     torch.manual_seed(0)
     logits, read = torch.randn(4000, 256), []
     for rank in range(6):
-        loader = Loader(model, load_ops("triton"), META, torch.bfloat16, 64, Alone(6, rank))
+        loader = Loader(model, load_ops("triton"), META, torch.bfloat16, 64, SingleRank(6, rank))
         (layer,) = loader.decoder(range(7, 8)).layers
         ids, _ = load_ops("torch").route(logits, torch.zeros(256), layer.routing)
         read.append((ids >= 0).sum(1) * layer.feed_forward.experts[0].rows)
@@ -109,12 +109,12 @@ class TorchLaunches(TorchDispatchMode):
 def test_all_launches_of_a_layer_of_experts(model, tokens, layer, most):
     from glm_server.kernels.triton.runtime.launch import Target, recording
 
-    loader = Loader(model, load_ops("triton"), META, torch.bfloat16, 8192, Alone(8))
+    loader = Loader(model, load_ops("triton"), META, torch.bfloat16, 8192, SingleRank(8))
     decoder = loader.decoder(range(layer, layer + 1))
     each = torch.zeros(tokens, dtype=torch.int64, device=META)
     step = PagedCache(decoder, tokens, 8192, torch.bfloat16, META).step(each, each)
     x = torch.empty(tokens, 6144, dtype=torch.bfloat16, device=META)
     chosen = torch.empty(tokens, 2048, dtype=torch.int32, device=META)
     with recording(Target("RTX PRO 6000", 120, 188)) as ours, TorchLaunches() as torchs:
-        decoder(Stream(x, x, chosen, chosen), step)
+        decoder(LayerState(x, x, chosen, chosen), step)
     assert 8 < len(ours) + len(torchs.names) <= most, ([it.name for it in ours], torchs.names)

@@ -120,7 +120,7 @@ def test_a_broken_upgrade_rolls_back_at_its_first_failure(rig, tmp_path):
     checkout = shutil.copytree(
         ROOT, tmp_path / "checkout", ignore=shutil.ignore_patterns(".*", "tests", "dist")
     )
-    fault = "import os, sys\nsys.exit(0 if 'GLM_SERVER_REHEARSAL' in os.environ else 'broken!')"
+    fault = "import os, sys\nsys.exit(0 if 'GLM_SERVER_DRY_RUN' in os.environ else 'broken!')"
     (checkout / "overlay/glm_server/engine/launch.py").write_text(fault)
     main = checkout / "overlay/glm_server/__main__.py"
     main.write_text(PASSES_GPU_CHECKS + main.read_text())

@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from glm_server.serving.non_blocking_writer import Outlet
+from glm_server.serving.non_blocking_writer import NonBlockingWriter
 
 _SUPERVISOR = """
 import sys, tempfile
@@ -70,7 +70,7 @@ def test_a_log_that_is_not_read_holds_nothing_up():
 @pytest.mark.parametrize("megabytes", [1, 9])
 def test_what_is_lost_is_counted(megabytes):
     reader, writer = os.pipe()
-    outlet, read = Outlet(writer), b""
+    outlet, read = NonBlockingWriter(writer), b""
     for _ in range(megabytes):
         outlet.write("x" * (1 << 20))
     time.sleep(0.1)

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from glm_server.serving.settings import Settings, handed_over
-from tests.support.servers import run_cli
+from tests.support.servers import assert_refused, run_cli
 
 CHOSEN = Settings(tp=2, mtp=True, kernels="torch", cors_origin=["https://a.example", "b c"])
 
@@ -25,6 +25,10 @@ def test_a_worker_gets_the_settings_but_no_key_file(monkeypatch):
 def test_flags_give_the_same_settings_back():
     (value,) = CHOSEN.as_environment().values()
     assert value in run_cli("serve", *CHOSEN.as_flags(), "--dry-run").stdout
+
+
+def test_the_triton_kernels_are_refused_on_a_cpu():
+    assert_refused(run_cli("serve", "--device=cpu", "--kernels=triton"), "run only on a GPU")
 
 
 def test_plain_sglang_has_variables(monkeypatch):

@@ -9,7 +9,7 @@ import torch
 
 from glm_server.checkpoint.model import open_model
 from glm_server.kernels.ops import load_ops
-from glm_server.model.collectives import Alone
+from glm_server.model.collectives import SingleRank
 from glm_server.model.loading import Loader
 from glm_server.model.standalone.paged_cache import PagedCache
 from glm_server.planning.budget import SCORED_TOKENS
@@ -80,8 +80,10 @@ def test_no_prefill_needs_a_kernel_that_the_warm_up_did_not(hollow, tp, shards, 
     from glm_server.kernels.triton.runtime.precompile import variants_of
 
     chunk, context = 8192, 1 << 18
-    loader = Loader(open_model(hollow), load_ops("triton"), META, torch.bfloat16, 64, Alone(tp))
-    decoder = replace(loader, shard_ranks=Alone(shards)).decoder()
+    loader = Loader(
+        open_model(hollow), load_ops("triton"), META, torch.bfloat16, 64, SingleRank(tp)
+    )
+    decoder = replace(loader, shard_ranks=SingleRank(shards)).decoder()
     decoder = replace(decoder, layers=decoder.layers[2:4])  # dense with an indexer, then experts
     cache = PagedCache(decoder, 1, context, torch.bfloat16, META)
 

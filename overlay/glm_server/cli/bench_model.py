@@ -11,7 +11,7 @@ import typer
 
 from glm_server.base.errors import Refusal
 from glm_server.bench.model.llama_cpp import PROGRAM
-from glm_server.bench.model.settings import BATCHES, CONTEXTS, PROMPT, Settings
+from glm_server.bench.model.settings import BATCHES, CONTEXTS, PROMPT, BenchSettings
 from glm_server.bench.model.synthetic_gguf import MIXES
 from glm_server.planning.partition import MOST_UNEVEN_RANKS
 from glm_server.planning.sizes import parse_bytes, parse_tokens
@@ -87,7 +87,7 @@ def bench_model(
 
     from glm_server.bench.model.run import run_benchmark
 
-    work = Settings(mix.upper(), tp, layers, batches, contexts, prompt, shards=cache_shards)
+    work = BenchSettings(mix.upper(), tp, layers, batches, contexts, prompt, shards=cache_shards)
     if expert_ram:
         size = parse_bytes(expert_ram, "--expert-ram")
         work = replace(work, layers=layers or 8, expert_ram=size, expert_slots=expert_slots)

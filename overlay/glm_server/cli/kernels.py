@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 from dataclasses import asdict
 from typing import Annotated
 
@@ -31,7 +30,6 @@ def kernels(
     for name in set(types) - set(QUANT_TYPES):
         raise Refusal(f"--every-tile {name}", "not a known type", f"use {', '.join(QUANT_TYPES)}")
 
-    os.environ.pop("TRITON_INTERPRET", None)
     from glm_server.diagnostics.kernel_report.catalogue import compile_all
 
     limit = ARCHITECTURES[arch].shared_bytes

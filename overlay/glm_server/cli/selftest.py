@@ -18,7 +18,7 @@ from glm_server.checkpoint.local import servable
 from glm_server.cli import options
 from glm_server.cli.doctor import report
 from glm_server.demo.lines import DEMO_MODEL
-from glm_server.diagnostics.selftest.demo_setup import Miniature
+from glm_server.diagnostics.selftest.demo_setup import DemoSetup
 from glm_server.diagnostics.selftest.run import check_demo, check_kernels, describe
 from glm_server.hub.source import locate
 from glm_server.machine.service import adopt_gpu_variables
@@ -61,9 +61,9 @@ def selftest(
     name, sglang_flags = options.model_and_flags(words)
     machine = Machine.detect(settings.device)
     model = servable(locate(name or str(DEMO_MODEL)).read_headers(), settings.index_sharing)
-    miniature = Miniature.of(model, sglang_flags, settings, machine)
+    setup = DemoSetup.of(model, sglang_flags, settings, machine)
     if dry_run:
-        print(shlex.join(miniature.arguments))
+        print(shlex.join(setup.arguments))
         return
     path = report_file or cache_folder() / "selftest.txt"
     try:
@@ -72,7 +72,7 @@ def selftest(
     except OSError as error:
         raise Refusal(path, f"cannot be written: {error.strerror}", "give --report") from None
 
-    findings = itertools.chain(check_kernels(machine), check_demo(miniature))
+    findings = itertools.chain(check_kernels(machine), check_demo(setup))
     shown, kept = itertools.tee(findings)
     status = report(shown, as_json)
     path.write_text("\n".join([*describe(machine), "", *map(str, kept), ""]))

@@ -28,7 +28,7 @@ def serve(
     """Serve MODEL, or the built-in demo. Flags not listed here go to sglang."""
     start = Start(*options.model_and_flags(words), settings)
     if dry_run:
-        start.rehearse()
+        start.check_engine_arguments()
         _print_command(start.admitted())
     else:
         raise typer.Exit(start.run(pull_remote))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
 
@@ -18,10 +17,3 @@ class Finding:
         status = self.status.upper() if self.remedy else self.status
         fix = f"\n{'':<6}fix: {self.remedy}" if self.remedy else ""
         return f"{status:<6}{self.name:<15} {self.detail}{fix}"
-
-
-def text_of(path: Path) -> str | None:
-    try:
-        return path.read_text(errors="replace").strip()
-    except OSError:
-        return None

@@ -16,7 +16,7 @@ from glm_server.api.access import Access
 from glm_server.api.connections import raise_descriptor_limit
 from glm_server.base.errors import Refusal, exit_on_refusal
 from glm_server.base.status import CUT_REPLIES_SIGNAL, report_progress
-from glm_server.serving.dry_run import ONLY_PARSE, REHEARSAL_VARIABLE
+from glm_server.serving.dry_run import DRY_RUN_VARIABLE, ONLY_PARSE
 
 
 @contextmanager
@@ -56,7 +56,7 @@ def main() -> None:
         with exit_on_refusal(), _refusing_arguments():
             server_args = prepare_server_args(sys.argv[1:])
             protect(server_args, Access.take_over())
-            if (rehearsal := os.environ.get(REHEARSAL_VARIABLE)) != ONLY_PARSE:
+            if (rehearsal := os.environ.get(DRY_RUN_VARIABLE)) != ONLY_PARSE:
                 server_args.resolve_once()
                 server_args.check_server_args()
         gc.freeze()

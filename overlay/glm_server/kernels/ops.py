@@ -167,10 +167,10 @@ class Ops(Protocol):
     ) -> Tensor:
         """Rope on `q_rope`, `sparse_attention`, and `per_head` with `values`."""
 
-    def own_rows(self, slots: Tensor, shard: int, shards: int) -> Tensor:
+    def shard_rows_of(self, slots: Tensor, shard: int, shards: int) -> Tensor:
         """Each token's `slots` that `shard` holds, as rows of its cache, then -1 for the rest."""
 
-    def attend_in_part(
+    def attend_partial(
         self,
         q_latent: Tensor,
         q_rope: Tensor,
@@ -183,7 +183,7 @@ class Ops(Protocol):
         """Rope and `sparse_attention`; and fp32 [T, H], the base-2 log of each result's weight."""
 
     def merge_heads(self, parts: Tensor, log_sums: Tensor, values: PackedMatrix) -> Tensor:
-        """`per_head` of the weighted mean of [T, H, parts, 512], as from `attend_in_part`."""
+        """`per_head` of the weighted mean of [T, H, parts, 512], as from `attend_partial`."""
 
 
 @functools.cache

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 # The lists of copies that `admit_experts` returns. The spare has room for every expert.
-RAM_TO_SLOTS, RAM_TO_SPARE, SLOTS_TO_SPARE = range(3)
+RAM_TO_SLOTS, RAM_TO_STAGING, SLOTS_TO_STAGING = range(3)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from importlib import metadata
 from pathlib import Path
 
 from glm_server.base.environment import cache_folder
-from glm_server.diagnostics.doctor.driver import kernel_version
+from glm_server.machine.driver import kernel_version
 from glm_server.machine.gpus import Gpu
 from glm_server.machine.interconnect import allows_peer_traffic
 

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import os
 import sys
 from pathlib import Path
 
@@ -51,12 +50,12 @@ def main() -> None:
     if options.device == "cuda" and not on_gpu:
         raise Refusal("--device cuda", "there is no CUDA device", "use --device cpu")
     triton = options.kernels == "triton" or (options.kernels == "auto" and on_gpu)
-    if triton and on_gpu and options.dtype == "float32":
+    if triton and not on_gpu:
+        raise Refusal("--kernels triton", "the Triton kernels run only on a GPU", "leave it out")
+    if triton and options.dtype == "float32":
         raise Refusal(
             "--dtype float32", "the compiled kernels take bfloat16", "add --kernels torch"
         )
-    if triton and not on_gpu:
-        os.environ["TRITON_INTERPRET"] = "1"
 
     gguf = open_model(options.model)
     prompts = _read_prompts(gguf.config)

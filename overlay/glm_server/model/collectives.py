@@ -32,7 +32,7 @@ class Collectives(Protocol):
 
 
 @dataclass(frozen=True)
-class Alone:
+class SingleRank:
     """The only rank; or, for a benchmark, one of several that does without the others."""
 
     size: int = 1

@@ -14,11 +14,11 @@ from glm_server.model.collectives import Collectives
 from glm_server.model.expert_ram import ExpertRam
 from glm_server.model.layer import Layer
 from glm_server.model.prefill import is_worth_halving, run_in_halves
-from glm_server.model.step import Step, Stream
+from glm_server.model.step import LayerState, Step
 
 
 @dataclass(frozen=True)
-class Vocabulary:
+class VocabularyShard:
     """A rank's rows of the embedding or the head. Those past the last token are zeros."""
 
     ops: Ops
@@ -42,33 +42,33 @@ class Decoder:
 
     ops: Ops
     eps: float
-    embedding: Vocabulary | None
+    embedding: VocabularyShard | None
     layers: Sequence[Layer]
     norm: Tensor | None
-    head: Vocabulary | None
+    head: VocabularyShard | None
     overlaps_prefill: bool
     expert_ram: ExpertRam | None
 
-    def begin(self, ids: Tensor) -> Stream:
+    def begin(self, ids: Tensor) -> LayerState:
         assert self.embedding
-        return Stream(self.embedding.embed(ids))
+        return LayerState(self.embedding.embed(ids))
 
-    def __call__(self, stream: Stream, step: Step) -> Stream:
+    def __call__(self, state: LayerState, step: Step) -> LayerState:
         ranks, topk = self.layers[0].ranks, self.layers[0].config.index_topk
         step = self.layers[0].prepared(step)
         if self.expert_ram:
             self.expert_ram.begin(step)
         if self.overlaps_prefill and is_worth_halving(step, ranks, topk):
-            parts = [half for layer in self.layers for half in (layer.attend, layer.mix)]
-            return run_in_halves(parts, stream, step, ranks)
+            parts = [half for layer in self.layers for half in (layer.attend, layer.mlp)]
+            return run_in_halves(parts, state, step, ranks)
         for layer in self.layers:
-            stream = layer(stream, step)
-        return stream
+            state = layer(state, step)
+        return state
 
-    def finish(self, stream: Stream) -> Tensor:
+    def finish(self, state: LayerState) -> Tensor:
         """What the head and the NextN block read."""
         assert self.norm is not None
-        return self.ops.add_norm(stream.hidden, stream.residual, self.norm, self.eps)[0]
+        return self.ops.add_norm(state.hidden, state.residual, self.norm, self.eps)[0]
 
 
 @dataclass(frozen=True)
@@ -85,6 +85,6 @@ class NextN:
         ops, eps = self.layer.ops, self.layer.config.rms_norm_eps
         halves = (embedded, self.embedding_norm), (hidden, self.hidden_norm)
         joined = torch.cat([ops.add_norm(x, None, weight, eps)[0] for x, weight in halves], dim=1)
-        stream = Stream(ops.linear(joined, (self.projection,)))
-        stream = self.layer(stream, self.layer.prepared(step))
-        return ops.add_norm(stream.hidden, stream.residual, self.norm, eps)[0]
+        state = LayerState(ops.linear(joined, (self.projection,)))
+        state = self.layer(state, self.layer.prepared(step))
+        return ops.add_norm(state.hidden, state.residual, self.norm, eps)[0]

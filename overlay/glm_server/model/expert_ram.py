@@ -10,7 +10,7 @@ from torch import Tensor
 
 from glm_server.checkpoint.config import ModelConfig
 from glm_server.kernels.matrix import FeedForward
-from glm_server.model.offloaded_experts import BackedExperts
+from glm_server.model.offloaded_experts import OffloadedExperts
 from glm_server.model.step import Step
 
 # With this many routes for each expert, a prompt uses 95% of them, so all are fetched ahead.
@@ -32,7 +32,7 @@ class Traffic:
 
 
 class ExpertRam:
-    def __init__(self, config: ModelConfig, layers: Mapping[int, BackedExperts]) -> None:
+    def __init__(self, config: ModelConfig, layers: Mapping[int, OffloadedExperts]) -> None:
         self._turns = {layer: turn for turn, layer in enumerate(layers)}
         self.layers = list(layers.values())
         for layer in self.layers:

@@ -14,9 +14,9 @@ from glm_server.kernels.ops import Ops
 from glm_server.kernels.routing_rule import RoutingRule
 from glm_server.model.collectives import Collectives
 from glm_server.model.expert_ram import ExpertRam
-from glm_server.model.prefill import select_in_shares
-from glm_server.model.sharded_attention import Query, Shards
-from glm_server.model.step import Step, Stream
+from glm_server.model.prefill import select_across_ranks
+from glm_server.model.sharded_attention import Query, ShardedAttention
+from glm_server.model.step import LayerState, Step
 from glm_server.model.weights import AttentionWeights, FeedForwardWeights, IndexerWeights
 
 
@@ -31,7 +31,7 @@ class Layer:
     indexer: IndexerWeights | None  # without one, the layer uses the last selection that was made
     feed_forward: FeedForwardWeights
     routing: RoutingRule
-    shards: Shards | None  # if this rank holds only some of the attention cache
+    shards: ShardedAttention | None  # if this rank holds only some of the attention cache
     expert_ram: ExpertRam | None  # if that has its experts
     # Weights to bring into L2 during each of the two all-reduces.
     prefetched: tuple[Sequence[Tensor], Sequence[Tensor]] = (), ()
@@ -40,39 +40,37 @@ class Layer:
         """Once for all the layers."""
         return self.shards.with_rows(step) if self.shards else step
 
-    def __call__(self, stream: Stream, step: Step) -> Stream:
-        for half, upcoming in zip((self.attend, self.mix), self.prefetched, strict=True):
-            stream = half(stream, step)
+    def __call__(self, state: LayerState, step: Step) -> LayerState:
+        for half, upcoming in zip((self.attend, self.mlp), self.prefetched, strict=True):
+            state = half(state, step)
             for weights in () if step.is_prefill else upcoming:
                 self.ops.prefetch(weights)
-            stream = replace(stream, hidden=self.ranks.all_reduce(stream.hidden))
-        return stream
+            state = replace(state, hidden=self.ranks.all_reduce(state.hidden))
+        return state
 
-    def attend(self, stream: Stream, step: Step) -> Stream:
-        """The result's `hidden` is this rank's part of a sum, as is that of `mix`."""
+    def attend(self, state: LayerState, step: Step) -> LayerState:
+        """The result's `hidden` is this rank's part of a sum, as is that of `mlp`."""
         beat()
         ops, config, own, indexer = self.ops, self.config, self.attention, self.indexer
         eps, cache = config.rms_norm_eps, step.cache.latents(self.cache_layer)
         rope = self.cos_sin, step.positions
 
         probe = indexer.head_weights if indexer else None
-        x, residual, head_weights = ops.add_norm(
-            stream.hidden, stream.residual, own.norm, eps, probe
-        )
+        x, residual, head_weights = ops.add_norm(state.hidden, state.residual, own.norm, eps, probe)
         latents, norms = ops.linear(x, (own.q_a, own.kv_a)), (own.q_a_norm, own.kv_a_norm)
         rows = step.slots if step.shard_rows is None else step.shard_rows
         query_latent = ops.split_latents(latents, norms, eps, *rope, cache, rows)
         queries = ops.linear(query_latent, (own.q_b, indexer.q_b) if indexer else (own.q_b,))
         queries, index_queries = queries[:, : own.q_b.rows], queries[:, own.q_b.rows :]
 
-        selection, slots = stream.selection, stream.selected_slots
+        selection, slots = state.selection, state.selected_slots
         if indexer and head_weights is not None:
             selection, slots = self._select(indexer, x, index_queries, head_weights, step), None
         assert selection is not None, "the stage before hands on its selection"
         if slots is None:
             slots = ops.locate(selection, step.slot_table, step.requests)
             if self.shards:
-                slots = ops.own_rows(slots, self.shards.ranks.rank, self.shards.ranks.size)
+                slots = ops.shard_rows_of(slots, self.shards.ranks.rank, self.shards.ranks.size)
 
         # The cache holds latents: k_b takes a query to their space, and v_b the result back.
         heads = queries.unflatten(1, (own.k_b.stack, -1))
@@ -84,7 +82,7 @@ class Layer:
         else:
             values = ops.attend(q_latent, q_rope, *rope, cache, slots, scale, own.v_b)
         output = ops.linear(values.flatten(1), (own.output,))
-        return Stream(output, residual, selection, slots)
+        return LayerState(output, residual, selection, slots)
 
     def _select(
         self, own: IndexerWeights, x: Tensor, queries: Tensor, head_weights: Tensor, step: Step
@@ -101,15 +99,13 @@ class Layer:
             requests, topk = step.requests[some], config.index_topk
             return ops.select_keys(*asked, cache, step.slot_table, requests, step.max_length, topk)
 
-        return select_in_shares(select, step, self.ranks, config.index_topk)
+        return select_across_ranks(select, step, self.ranks, config.index_topk)
 
-    def mix(self, stream: Stream, step: Step) -> Stream:
+    def mlp(self, state: LayerState, step: Step) -> LayerState:
         """The feed-forward half: a mixture of experts, or in the first layers one dense MLP."""
         ops, config, own = self.ops, self.config, self.feed_forward
         eps = config.rms_norm_eps
-        x, residual, logits = ops.add_norm(
-            stream.hidden, stream.residual, own.norm, eps, own.router
-        )
+        x, residual, logits = ops.add_norm(state.hidden, state.residual, own.norm, eps, own.router)
         if logits is not None and own.router_bias is not None:
             experts, (ids, weights) = own.experts, ops.route(logits, own.router_bias, self.routing)
             if self.expert_ram:
@@ -120,4 +116,4 @@ class Layer:
             )
         else:  # a narrow MLP leaves some ranks no share
             output = ops.gated_mlp(x, *own.shared) if own.shared else torch.zeros_like(x)
-        return replace(stream, hidden=output, residual=residual)
+        return replace(state, hidden=output, residual=residual)

@@ -16,16 +16,16 @@ from glm_server.checkpoint.model import GgufModel
 from glm_server.kernels.matrix import PackedMatrix
 from glm_server.kernels.ops import Ops
 from glm_server.kernels.routing_rule import RoutingRule
-from glm_server.model.collectives import Alone, Collectives
-from glm_server.model.decoder import Decoder, NextN, Vocabulary
+from glm_server.model.collectives import Collectives, SingleRank
+from glm_server.model.decoder import Decoder, NextN, VocabularyShard
 from glm_server.model.expert_ram import ExpertRam
 from glm_server.model.layer import Layer
 from glm_server.model.matrices import read_matrices
-from glm_server.model.offloaded_experts import BackedExperts
-from glm_server.model.sharded_attention import Shards
+from glm_server.model.offloaded_experts import OffloadedExperts
+from glm_server.model.sharded_attention import ShardedAttention
 from glm_server.model.weights import AttentionWeights, FeedForwardWeights, IndexerWeights, under
 from glm_server.planning.geometry import PAGE
-from glm_server.planning.partition import expert_pieces, head_share
+from glm_server.planning.partition import expert_pieces, heads_of_rank
 from glm_server.planning.placement import Placement, Storage, float_type, place, place_draft
 
 Advance = Callable[[int], None]
@@ -38,12 +38,12 @@ class Loader:
     device: torch.device
     dtype: torch.dtype
     context: int
-    ranks: Collectives = field(default_factory=Alone)
+    ranks: Collectives = field(default_factory=SingleRank)
     # Given the bytes to read, it returns what to call with each count of bytes read.
     progress: Callable[[int], Advance] = lambda total: lambda count: None
     read: Callable[..., Iterator[tuple[Placement, tuple[PackedMatrix, ...]]]] = read_matrices
-    shard_ranks: Collectives = field(default_factory=Alone)  # that hold one cache between them
-    backed_layers: Sequence[int] = ()  # whose experts stay in RAM
+    shard_ranks: Collectives = field(default_factory=SingleRank)  # that hold one cache between them
+    offloaded_layers: Sequence[int] = ()  # whose experts stay in RAM
     expert_slots: int = 0
 
     def decoder(self, layers: range | None = None) -> Decoder:
@@ -53,7 +53,7 @@ class Loader:
         embedding, head = (self._vocabulary(weights.get(name)) for name in ("embedding", "head"))
         if "norm" in weights:
             head = head or embedding  # when they are tied
-        backed = {n: weights.pop(_experts_of(n)) for n in self.backed_layers}
+        backed = {n: weights.pop(_experts_of(n)) for n in self.offloaded_layers}
         ram = ExpertRam(config, backed) if backed else None
         own = [self._layer(under(weights, str(index)), index, index) for index in layers]
         own = [replace(it, expert_ram=ram) if it.cache_layer in backed else it for it in own]
@@ -68,10 +68,12 @@ class Loader:
         layer = self._layer(under(weights, "layer"), self.gguf.config.num_hidden_layers, 0)
         return NextN(layer, **under(weights, "own"))
 
-    def _vocabulary(self, matrix: PackedMatrix | None) -> Vocabulary | None:
+    def _vocabulary(self, matrix: PackedMatrix | None) -> VocabularyShard | None:
         if matrix is None:
             return None
-        return Vocabulary(self.ops, self.ranks, matrix, self.ranks.rank * matrix.rows, self.dtype)
+        return VocabularyShard(
+            self.ops, self.ranks, matrix, self.ranks.rank * matrix.rows, self.dtype
+        )
 
     def _layer(self, weights: Mapping[str, Any], index: int, cache_layer: int) -> Layer:
         config, indexer = self.gguf.config, under(weights, "indexer")
@@ -97,14 +99,14 @@ class Loader:
         pieces = expert_pieces(self.gguf, block, ranks.size)
         return replace(rule, pieces=pieces, ranks=ranks.size, rank=ranks.rank) if pieces else rule
 
-    def _shards(self, block: str, cos_sin: Tensor) -> Shards:
-        config, most = self.gguf.config, len(head_share(self.gguf, block, self.ranks.size, 0))
+    def _shards(self, block: str, cos_sin: Tensor) -> ShardedAttention:
+        config, most = self.gguf.config, len(heads_of_rank(self.gguf, block, self.ranks.size, 0))
         scale = (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5
-        return Shards(self.ops, self.shard_ranks, most, cos_sin, scale)
+        return ShardedAttention(self.ops, self.shard_ranks, most, cos_sin, scale)
 
     def _read(self, placements: Sequence[Placement]) -> dict[str, Any]:
         advance = self.progress(sum(part.file_bytes for each in placements for part in each.slices))
-        backed = set(map(_experts_of, self.backed_layers))
+        backed = set(map(_experts_of, self.offloaded_layers))
         weights: dict[str, Any] = {}
         # Load offloaded experts first, so that freeing them does not fragment GPU memory.
         offloaded = [[each] for each in placements if each.target in backed]
@@ -117,10 +119,10 @@ class Loader:
         return weights
 
     def _stored(self, placement: Placement, matrices: tuple[PackedMatrix, ...]) -> Any:
-        if placement.target in map(_experts_of, self.backed_layers):
+        if placement.target in map(_experts_of, self.offloaded_layers):
             gate, up, down = matrices
             slots = self.expert_slots * gate.stack // self.gguf.config.n_routed_experts
-            return BackedExperts(self.ops, (gate, up, down), max(slots, 1))
+            return OffloadedExperts(self.ops, (gate, up, down), max(slots, 1))
         if placement.storage is Storage.PACKED:
             return matrices if len(matrices) > 1 else matrices[0]
         values = self.ops.dequantize(matrices[0], torch.float32)

@@ -14,15 +14,15 @@ from glm_server.kernels.ops import Ops
 from glm_server.kernels.pinning import pinned_bytes
 from glm_server.kernels.slot_table import (
     RAM_TO_SLOTS,
-    RAM_TO_SPARE,
-    SLOTS_TO_SPARE,
+    RAM_TO_STAGING,
+    SLOTS_TO_STAGING,
     SlotTable,
     sections_of,
 )
 from glm_server.model.step import Step
 
 
-class BackedExperts:
+class OffloadedExperts:
     def __init__(self, ops: Ops, experts: FeedForward, slots: int) -> None:
         """`experts` are on the card, already in the kernels' layout. They are not kept."""
         self._ops, self.count, device = ops, experts[0].stack, experts[0].data.device
@@ -69,8 +69,8 @@ class BackedExperts:
             ops.copy_experts(copies[RAM_TO_SLOTS], self.ram, self.slots, sizes)
         if not spills:
             return self._in_slots, ids
-        ops.copy_experts(copies[RAM_TO_SPARE], self.ram, spare, sizes)
-        ops.copy_experts(copies[SLOTS_TO_SPARE], self.slots, spare, sizes)
+        ops.copy_experts(copies[RAM_TO_STAGING], self.ram, spare, sizes)
+        ops.copy_experts(copies[SLOTS_TO_STAGING], self.slots, spare, sizes)
         return self.matrices_in(spare), ids
 
     def copy_all(self, spare: Tensor, cached: Sequence[int]) -> int:

@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 
 from glm_server.model.collectives import Collectives, Wait
-from glm_server.model.step import Step, Stream
+from glm_server.model.step import LayerState, Step
 
-HalfLayer = Callable[[Stream, Step], Stream]
+HalfLayer = Callable[[LayerState, Step], LayerState]
 # In units of top-k. A shorter context takes less time to score than its selection takes to send.
 _LEAST_SHARED_CONTEXT = 8
 # In the same units. Smaller halves would leave each expert too few tokens.
 _LEAST_HALVED_TOKENS = 2
 
 
-def select_in_shares(
+def select_across_ranks(
     select: Callable[[Tensor | slice], Tensor], step: Step, ranks: Collectives, topk: int
 ) -> Tensor:
     """`select` chooses keys for some tokens. Later tokens cost more, so the ranks take turns."""
@@ -35,18 +35,18 @@ def is_worth_halving(step: Step, ranks: Collectives, topk: int) -> bool:
 
 
 def run_in_halves(
-    parts: Sequence[HalfLayer], stream: Stream, step: Step, ranks: Collectives
-) -> Stream:
+    parts: Sequence[HalfLayer], state: LayerState, step: Step, ranks: Collectives
+) -> LayerState:
     """One half of the tokens is summed over the ranks while the other is worked on."""
     middle = len(step.positions) // 2
     halves = slice(middle), slice(middle, None)
-    streams, steps = [stream.of(half) for half in halves], [step.of(half) for half in halves]
+    states, steps = [state.of(half) for half in halves], [step.of(half) for half in halves]
     waits: list[Wait] = [lambda: None] * 2
     for part in parts:
         for i in 0, 1:  # in order, since the second half attends to the first
             waits[i]()
-            streams[i] = part(streams[i], steps[i])
-            waits[i] = ranks.start_all_reduce(streams[i].hidden)
+            states[i] = part(states[i], steps[i])
+            waits[i] = ranks.start_all_reduce(states[i].hidden)
     for wait in waits:
         wait()
-    return Stream.joined([replace(each, selected_slots=None) for each in streams])
+    return LayerState.joined([replace(each, selected_slots=None) for each in states])

@@ -27,14 +27,14 @@ class Query:
     latent: Tensor  # [T, H, 512]
     rope: Tensor
     selection: Tensor
-    own_rows: Tensor  # of the selection, in this shard
+    shard_rows_of: Tensor  # of the selection, in this shard
 
     def of(self, tokens: slice) -> Query:
         return Query(*(it[tokens] for it in vars(self).values()))
 
 
 @dataclass(frozen=True)
-class Shards:
+class ShardedAttention:
     ops: Ops
     ranks: Collectives
     most_heads: int  # of any rank; the exchanges are padded to that
@@ -43,7 +43,7 @@ class Shards:
 
     def with_rows(self, step: Step) -> Step:
         """Another shard's token gets row 0, which marks padding and is not written."""
-        rows = self.ops.own_rows(step.slots[:, None], self.ranks.rank, self.ranks.size)
+        rows = self.ops.shard_rows_of(step.slots[:, None], self.ranks.rank, self.ranks.size)
         return replace(step, shard_rows=rows[:, 0].clamp(min=0))
 
     def attend(self, query: Query, step: Step, cache: Tensor, values: PackedMatrix) -> Tensor:
@@ -80,8 +80,8 @@ class Shards:
         if heads < self.most_heads:
             own = pad(own, (0, 0, 0, self.most_heads - heads))
         latent, rope = ranks.all_gather(own).transpose(0, 1).flatten(1, 2).split([LATENT, ROPE], 2)
-        parts, log_sums = self.ops.attend_in_part(
-            latent, rope, self.cos_sin, step.positions, cache, query.own_rows, self.scale
+        parts, log_sums = self.ops.attend_partial(
+            latent, rope, self.cos_sin, step.positions, cache, query.shard_rows_of, self.scale
         )
         # One message holds both, as bytes, since the weights need fp32.
         fields = (it.view(torch.uint8) for it in (parts, log_sums[..., None]))

@@ -45,7 +45,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Stream:
+class LayerState:
     """The residual stream is `hidden + residual`. The next norm adds them, in the same kernel."""
 
     hidden: Tensor
@@ -53,10 +53,12 @@ class Stream:
     selection: Tensor | None = None  # the positions that each token attends to
     selected_slots: Tensor | None = None  # where those lie in this stage's cache
 
-    def of(self, tokens: slice) -> Stream:
-        return Stream(**{name: it[tokens] for name, it in vars(self).items() if it is not None})
+    def of(self, tokens: slice) -> LayerState:
+        return LayerState(**{name: it[tokens] for name, it in vars(self).items() if it is not None})
 
     @staticmethod
-    def joined(parts: Sequence[Stream]) -> Stream:
+    def joined(parts: Sequence[LayerState]) -> LayerState:
         names = [name for name, it in vars(parts[0]).items() if it is not None]
-        return Stream(**{name: torch.cat([getattr(it, name) for it in parts]) for name in names})
+        return LayerState(
+            **{name: torch.cat([getattr(it, name) for it in parts]) for name in names}
+        )

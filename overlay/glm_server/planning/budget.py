@@ -9,7 +9,7 @@ from glm_server.checkpoint.dimensions import LATENT, ROPE
 from glm_server.checkpoint.local import Model
 from glm_server.planning.geometry import PAGE, index_key_bytes, latent_bytes, shard_page
 from glm_server.planning.kernel_memory import INDEXER_SCRATCH_BYTES, MATMUL_SCRATCH_BYTES
-from glm_server.planning.offload import Offload, backed_layers
+from glm_server.planning.offload import Offload, offloaded_layers
 from glm_server.planning.sizes import GIB
 from glm_server.planning.weights import Weights, weights_of
 
@@ -94,7 +94,7 @@ def budget_of(model: Model, load: Workload, tp: int, layers: range, memory: int)
 
 def _offload(model: Model, load: Workload, tp: int) -> Offload:
     """With the fewest slots that are worth having, unless a number was given."""
-    config, sizes = model.config, backed_layers(model, tp, load.repacked, load.expert_ram)
+    config, sizes = model.config, offloaded_layers(model, tp, load.repacked, load.expert_ram)
     return Offload(sizes, config.n_routed_experts, load.expert_slots or config.num_experts_per_tok)
 
 

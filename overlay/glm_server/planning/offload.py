@@ -38,7 +38,7 @@ def expert_bytes(model: Model, tp: int, repacked: bool) -> dict[int, int]:
     return {n: weights_of(model, tp, range(n, n + 1), 2, repacked).experts for n in layers}
 
 
-def backed_layers(model: Model, tp: int, repacked: bool, ram: int) -> dict[int, int]:
+def offloaded_layers(model: Model, tp: int, repacked: bool, ram: int) -> dict[int, int]:
     """As many as `ram` holds, for all ranks together."""
     backed = {}
     for layer, size in expert_bytes(model, tp, repacked).items() if ram else ():

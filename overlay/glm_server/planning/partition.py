@@ -17,7 +17,7 @@ def share(size: int, unit: int, tp: int, rank: int) -> range:
     return range(start, stop)
 
 
-def head_share(model: GgufModel, block: str, tp: int, rank: int) -> range:
+def heads_of_rank(model: GgufModel, block: str, tp: int, rank: int) -> range:
     """A rank's heads must be whole quantized blocks of `attn_output`."""
     columns = model.tensors[f"{block}attn_output.weight"].type.block_weights
     unit = columns // math.gcd(columns, model.config.v_head_dim)

@@ -13,7 +13,7 @@ from glm_server.checkpoint.model import GgufModel
 from glm_server.checkpoint.quant_types import QUANT_TYPES, QuantType, round_up
 from glm_server.checkpoint.scales import scale_of
 from glm_server.checkpoint.tensor_table import has_split_expansion
-from glm_server.planning.partition import expert_pieces, head_share, share, width_unit
+from glm_server.planning.partition import expert_pieces, heads_of_rank, share, width_unit
 
 _VOCABULARY_PADDING = 64  # sglang's
 
@@ -130,7 +130,7 @@ class _Cutter:
 
     def of_heads(self, size: int) -> range:
         """This rank's part of a dimension that has `size` for each head."""
-        own = head_share(self.model, self.block, self.tp, self.rank)
+        own = heads_of_rank(self.model, self.block, self.tp, self.rank)
         return range(own.start * size, own.stop * size)
 
     def heads(self, name: str) -> Slice:

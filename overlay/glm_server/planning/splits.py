@@ -9,7 +9,7 @@ from glm_server.checkpoint.local import Model
 from glm_server.checkpoint.model import GgufModel
 from glm_server.checkpoint.tensor_table import check_nextn
 from glm_server.planning.budget import Workload
-from glm_server.planning.partition import MOST_UNEVEN_RANKS, head_share
+from glm_server.planning.partition import MOST_UNEVEN_RANKS, heads_of_rank
 
 _ONLY_GGUF = "works only in glm-server's own decoder, which serves GGUF files"
 _SCALE_BLOCK = 128  # of FP8 checkpoints, and what the NVFP4 kernels need
@@ -33,7 +33,9 @@ def why_not_split(model: Model, tp: int) -> str | None:
     for name, tensor in model.tensors.items():
         if name in model.skipped or not name.endswith(".weight"):
             continue
-        if ".attn_output" in name and not head_share(model, name.partition("attn")[0], tp, tp - 1):
+        if ".attn_output" in name and not heads_of_rank(
+            model, name.partition("attn")[0], tp, tp - 1
+        ):
             return f"its {heads} attention heads do not make {tp} runs of whole quantized blocks"
         columns, quant = tensor.shape[-1], tensor.type
         if tp > MOST_UNEVEN_RANKS and ".ffn_down" in name and columns % (tp * quant.block_weights):

@@ -9,7 +9,7 @@ from typing import IO, cast
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from glm_server.serving.non_blocking_writer import Outlet
+from glm_server.serving.non_blocking_writer import NonBlockingWriter
 
 STDOUT, STDERR = 1, 2
 _MOST_HELD_BYTES = 2 << 20
@@ -17,7 +17,7 @@ _MOST_HELD_BYTES = 2 << 20
 
 class Display:
     def __init__(self, *, verbose: bool) -> None:
-        self._outlets = {stream: Outlet(stream) for stream in (STDOUT, STDERR)}
+        self._outlets = {stream: NonBlockingWriter(stream) for stream in (STDOUT, STDERR)}
         self._held: bytearray | None = None if verbose else bytearray()
         self._shown: set[object] = set()
         self._bar: Progress | None = None

@@ -13,7 +13,7 @@ from glm_server.serving.settings import Settings
 from glm_server.serving.warm_up import WarmUp
 
 
-class Prober(threading.Thread):
+class HealthMonitor(threading.Thread):
     """/health passes while steps finish or advance, so a busy engine passes it too."""
 
     def __init__(self, client: Client | None, settings: Settings, warm_up: WarmUp) -> None:

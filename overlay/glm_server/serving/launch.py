@@ -158,7 +158,7 @@ class Launch:
             sizes = (str(len(stage.layers)) for stage in plan.stages)
             environment["SGLANG_PP_LAYER_PARTITION"] = ",".join(sizes)
         if plan.load.on_cpu:
-            on_cpu = cpu_environment(plan.tp * plan.pp, self.settings.kernels, plan.load.mtp)
+            on_cpu = cpu_environment(plan.tp * plan.pp, plan.load.mtp)
             return environment | on_cpu | {"CUDA_VISIBLE_DEVICES": ""}
         if isinstance(plan.model, GgufModel):
             environment |= _UNUSED_COMPILERS_OFF
@@ -171,7 +171,7 @@ def _cache_type(plan: Plan) -> str:
     return "fp8_e4m3" if plan.load.fp8_cache else "auto" if plan.load.float32 else "bfloat16"
 
 
-def cpu_environment(ranks: int, kernels: str, drafts: bool) -> dict[str, str]:
+def cpu_environment(ranks: int, drafts: bool) -> dict[str, str]:
     """What sglang needs to run on a CPU. Its processes read these as they import."""
     cores = ",".join(map(str, sorted(os.sched_getaffinity(0))))
     environment = {
@@ -181,4 +181,4 @@ def cpu_environment(ranks: int, kernels: str, drafts: bool) -> dict[str, str]:
         "SGLANG_ROPE_CACHE_FP32": "1",
     }
     # sglang's speculative worker has small Triton kernels of its own.
-    return environment | ({"TRITON_INTERPRET": "1"} if kernels == "triton" or drafts else {})
+    return environment | ({"TRITON_INTERPRET": "1"} if drafts else {})

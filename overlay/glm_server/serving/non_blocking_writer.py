@@ -9,7 +9,7 @@ import threading
 _MOST_WAITING_BYTES = 4 << 20
 
 
-class Outlet:
+class NonBlockingWriter:
     """`write` never blocks. What does not fit meanwhile is dropped, and a line says so."""
 
     def __init__(self, descriptor: int) -> None:

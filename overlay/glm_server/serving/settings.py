@@ -77,6 +77,8 @@ class Settings:
         if cache not in ("auto", *_FP8, *(_FP32 if float32 else _BF16)):
             cause = "not a cache type that the kernels read at this --dtype"
             raise Refusal(f"--kv-cache-dtype {self.kv_cache_dtype}", cause, "use auto or fp8_e4m3")
+        if on_cpu and self.kernels == "triton":
+            raise triton_needs_a_gpu()
         if self.chunked_prefill_size % PAGE:
             subject = f"--chunked-prefill-size {self.chunked_prefill_size}"
             raise Refusal(subject, "not whole pages", f"give a multiple of {PAGE}")
@@ -88,7 +90,7 @@ class Settings:
             fp8_cache=cache in _FP8,
             float32=float32,
             on_cpu=on_cpu,
-            repacked=self.kernels == "triton" or (self.kernels == "auto" and not on_cpu),
+            repacked=not on_cpu and self.kernels != "torch",
             prefill_chunk=self.chunked_prefill_size,
             requests=self.max_running_requests,
             mtp=self.mtp,
@@ -115,6 +117,10 @@ class Settings:
     def as_environment(self) -> dict[str, str]:
         """The one route to the engine's processes, which call `handed_over`."""
         return {SETTINGS_VARIABLE: json.dumps(self._chosen())}
+
+
+def triton_needs_a_gpu() -> Refusal:
+    return Refusal("--kernels triton", "the Triton kernels run only on a GPU", "leave it out")
 
 
 @functools.cache

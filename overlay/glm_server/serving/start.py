@@ -29,7 +29,7 @@ from glm_server.planning.plan import Plan, make_plan
 from glm_server.serving.address import Address
 from glm_server.serving.client import Client, trust
 from glm_server.serving.cluster import Cluster, Link, setup_of
-from glm_server.serving.dry_run import ONLY_PARSE, RESOLVE, rehearse
+from glm_server.serving.dry_run import ONLY_PARSE, RESOLVE, check_engine_arguments
 from glm_server.serving.host_memory import check_room, raise_memlock_limit
 from glm_server.serving.launch import Launch
 from glm_server.serving.memory_check import Machine
@@ -69,7 +69,7 @@ class Start:
         check_room(plan, self._tier_bytes if launch.tier_tokens else 0)
         return launch
 
-    def rehearse(self) -> None:
+    def check_engine_arguments(self) -> None:
         """On idle cards, since a typo must be found while the old server still holds them."""
         plan, depth = self._machine.plan(self._model, self._load, only_free=False), RESOLVE
         if not (plan.fits or self._settings.force):
@@ -85,7 +85,7 @@ class Start:
         else:
             launch = self._launch(plan)
         set_patched(True)
-        rehearse(launch, self._access, depth)
+        check_engine_arguments(launch, self._access, depth)
 
     def _launch(self, plan: Plan) -> Launch:
         settings, gpus = self._settings, self._machine.gpus
@@ -98,7 +98,7 @@ class Start:
         if isinstance(self._source, Remote):
             self.admitted()  # before hours of download
             if self._sglang_flags:
-                self.rehearse()
+                self.check_engine_arguments()
             self._model = servable(read_local(pull(self._source)), settings.index_sharing)
         files = Stamps(self._model.files)
         choices = {"kernels": settings.kernels, "flags": self._sglang_flags}
@@ -117,9 +117,6 @@ class Start:
         set_patched(True)
         if self._machine.gpus:
             link_toolkit()
-        if self._load.on_cpu and settings.kernels == "triton":  # one step can take minutes
-            patience = max(settings.stall_timeout, settings.start_timeout)
-            settings = replace(settings, stall_timeout=patience)
         if any(flag.partition("=")[0] == "--log-level" for flag in self._sglang_flags):
             settings = replace(settings, verbose=True)
         if self._cluster.rank:

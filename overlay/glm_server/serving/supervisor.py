@@ -19,7 +19,7 @@ from glm_server.checkpoint.stamps import Stamps
 from glm_server.serving.client import Client
 from glm_server.serving.cluster import HostLeft, Link
 from glm_server.serving.display import STDERR, STDOUT, Display
-from glm_server.serving.health_monitor import Prober
+from glm_server.serving.health_monitor import HealthMonitor
 from glm_server.serving.scratch import lack_of_room
 from glm_server.serving.settings import Settings
 from glm_server.serving.warm_up import WarmUp
@@ -45,7 +45,7 @@ class Supervisor:
         Only the first host has a `client`. The others are ready when it is, and end when it does.
         """
         self._settings, self._serving, self._example = settings, serving, example
-        self._prober = Prober(client, settings, warm_up)
+        self._prober = HealthMonitor(client, settings, warm_up)
         self._links, self._is_first = links, client is not None
         self._files, self._stops = files, 0
         self._ready = False

@@ -15,7 +15,7 @@ from glm_server.bench.timing import microseconds
 from glm_server.kernels.triton.runtime.graphs import capture
 from glm_server.model.decoder import Decoder
 from glm_server.model.expert_ram import ExpertRam
-from glm_server.model.offloaded_experts import BackedExperts
+from glm_server.model.offloaded_experts import OffloadedExperts
 from glm_server.model.standalone.paged_cache import PagedCache
 
 _FETCHED_EXPERTS = 8
@@ -42,7 +42,7 @@ class Offloaded:
 HEADING = f"{'hits':>42}{'MB fetched':>12}{'ms':>10}{'x resident':>12}{'x llama.cpp':>13}"
 
 
-def copy_rates(decoder: Decoder, layer: BackedExperts) -> dict[str, float]:
+def copy_rates(decoder: Decoder, layer: OffloadedExperts) -> dict[str, float]:
     """In GB/s: our fetch of missed experts, and the copy engine on as many bytes."""
     count, device = min(_FETCHED_EXPERTS, layer.count), layer.slots.device
     size = count * sum(layer.sizes)

@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from glm_server.kernels.triton.runtime.launch import Launch
+from glm_server.kernels.triton.runtime.launch import KernelLaunch
 
 
-def kernel_shares(run: Callable[[], object], launches: Sequence[Launch]) -> dict[str, float]:
+def time_by_kernel(run: Callable[[], object], launches: Sequence[KernelLaunch]) -> dict[str, float]:
     """Launches overlap, so a kernel is charged from the end of the one before to its own end."""
     with profile(activities=[ProfilerActivity.CUDA]) as trace:
         run()
@@ -30,7 +30,7 @@ def kernel_shares(run: Callable[[], object], launches: Sequence[Launch]) -> dict
     return {label: time / times.total() for label, time in times.most_common()}
 
 
-def _label(launch: Launch) -> str:
+def _label(launch: KernelLaunch) -> str:
     name, options = launch.kernel.__name__.removesuffix("_kernel"), launch.options
     if "COLUMNS" not in options:
         return str(name)

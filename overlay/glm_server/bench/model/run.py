@@ -18,36 +18,36 @@ from glm_server.bench.model.llama_cpp import time_llama_cpp
 from glm_server.bench.model.offloaded import copy_rates, time_offloaded
 from glm_server.bench.model.random_weights import fill_files, random_matrices
 from glm_server.bench.model.report import Report, Result
-from glm_server.bench.model.settings import Settings
+from glm_server.bench.model.settings import BenchSettings
 from glm_server.bench.model.sparse_file import write_set
-from glm_server.bench.model.synthetic_gguf import Blueprint, Table
+from glm_server.bench.model.synthetic_gguf import SyntheticGguf, Table
 from glm_server.bench.timing import ceilings
 from glm_server.checkpoint.model import GgufModel, open_model
 from glm_server.checkpoint.quant_types import QUANT_TYPES
 from glm_server.kernels.ops import load_ops
-from glm_server.model.collectives import Alone
+from glm_server.model.collectives import SingleRank
 from glm_server.model.loading import Loader
 from glm_server.planning.budget import Workload, budget_of
-from glm_server.planning.offload import Offload, backed_layers
+from glm_server.planning.offload import Offload, offloaded_layers
 from glm_server.planning.sizes import GIB, format_bytes
 
 # Left free beside the weights: one layer's cache for 128 requests of 128K, and a step's workspace.
 _SPARE_BYTES = 30 * GIB
 
 
-def run_benchmark(settings: Settings) -> Report:
+def run_benchmark(settings: BenchSettings) -> Report:
     if not settings.toy and not torch.cuda.is_available():
         raise Refusal(
             "bench model", "there is no CUDA device", "run it on the GPU host, or add --toy"
         )
     device = torch.empty(0, device="cuda" if torch.cuda.is_available() else "cpu").device
-    blueprint = _blueprint(settings, device)
+    synthetic = _blueprint(settings, device)
     if settings.out:
         make_folder(settings.out)
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory(dir=settings.scratch) as name:
         folder = Path(name)
-        gguf = open_model(first := write_set(blueprint, folder))
+        gguf = open_model(first := write_set(synthetic, folder))
         report = Report(_setup(settings, gguf, device), settings.out)
         setup = report.setup
         print(
@@ -58,7 +58,7 @@ def run_benchmark(settings: Settings) -> Report:
         if settings.llama_cpp:
             _check_disk(gguf, folder)
             gguf = fill_files(gguf, device)
-        half = blueprint.layers // 2 if settings.llama_cpp and not settings.expert_ram else 0
+        half = synthetic.layers // 2 if settings.llama_cpp and not settings.expert_ram else 0
         _time_ours(settings, gguf, device, half, report)
         if settings.expert_ram:
             _time_offloaded(settings, gguf, device, report)
@@ -71,19 +71,19 @@ def run_benchmark(settings: Settings) -> Report:
             for case, result in results.items():
                 result.llama_cpp_microseconds = whole[case]
             report.save()  # a time limit may cut the second run
-            halved = write_set(replace(blueprint, layers=half), folder, longer=first)
+            halved = write_set(replace(synthetic, layers=half), folder, longer=first)
             shorter = time_llama_cpp(settings.llama_cpp, halved, settings.cases, on_gpu)
             for case, result in results.items():
-                per_layer = (whole[case] - shorter[case]) / (blueprint.layers - half)
+                per_layer = (whole[case] - shorter[case]) / (synthetic.layers - half)
                 result.llama_cpp_layer_microseconds = per_layer
             report.save()
     report.show()
     return report
 
 
-def _blueprint(settings: Settings, device: torch.device) -> Blueprint:
+def _blueprint(settings: BenchSettings, device: torch.device) -> SyntheticGguf:
     """The whole model if it fits. Else only layers of experts, a quarter with an indexer."""
-    whole = Blueprint(settings.mix)
+    whole = SyntheticGguf(settings.mix)
     if settings.toy:
         return replace(
             whole.as_toy(),
@@ -115,7 +115,7 @@ def _check_disk(gguf: GgufModel, folder: Path) -> None:
         raise Refusal(folder.parent, cause, "give --scratch a larger disk, or use fewer --layers")
 
 
-def _setup(settings: Settings, gguf: GgufModel, device: torch.device) -> dict[str, object]:
+def _setup(settings: BenchSettings, gguf: GgufModel, device: torch.device) -> dict[str, object]:
     on_gpu, layers = device.type == "cuda", gguf.config.num_hidden_layers
     load = Workload(
         context=max(case.context for case in settings.cases),
@@ -138,24 +138,24 @@ def _setup(settings: Settings, gguf: GgufModel, device: torch.device) -> dict[st
     }
 
 
-def _loader(settings: Settings, gguf: GgufModel, device: torch.device) -> Loader:
+def _loader(settings: BenchSettings, gguf: GgufModel, device: torch.device) -> Loader:
     ops = load_ops("triton" if device.type == "cuda" else "torch")
     longest = max(case.context for case in settings.cases)
-    loader = Loader(gguf, ops, device, torch.bfloat16, longest, Alone(settings.tp))
-    loader = replace(loader, shard_ranks=Alone(settings.shards))
+    loader = Loader(gguf, ops, device, torch.bfloat16, longest, SingleRank(settings.tp))
+    loader = replace(loader, shard_ranks=SingleRank(settings.shards))
     return loader if settings.llama_cpp else replace(loader, read=random_matrices)
 
 
 def _time_offloaded(
-    settings: Settings, gguf: GgufModel, device: torch.device, report: Report
+    settings: BenchSettings, gguf: GgufModel, device: torch.device, report: Report
 ) -> None:
     experts, on_gpu = gguf.config.n_routed_experts, device.type == "cuda"
-    sizes = backed_layers(gguf, settings.tp, on_gpu, settings.expert_ram)
+    sizes = offloaded_layers(gguf, settings.tp, on_gpu, settings.expert_ram)
     offload = Offload(sizes, experts, min(settings.expert_slots or experts * 3 // 5, experts))
     if not sizes:
         raise Refusal("--expert-ram", "holds no layer's experts", "give more")
     loader = _loader(settings, gguf, device)
-    decoder = replace(loader, backed_layers=list(sizes), expert_slots=offload.slots).decoder()
+    decoder = replace(loader, offloaded_layers=list(sizes), expert_slots=offload.slots).decoder()
     assert decoder.expert_ram
     report.setup |= copy_rates(decoder, decoder.expert_ram.layers[0])
     report.setup |= {"expert_ram_layers": len(sizes), "expert_slots": offload.slots}
@@ -176,7 +176,7 @@ def _time_offloaded(
 
 
 def _time_ours(
-    settings: Settings, gguf: GgufModel, device: torch.device, half: int, report: Report
+    settings: BenchSettings, gguf: GgufModel, device: torch.device, half: int, report: Report
 ) -> None:
     decoder = _loader(settings, gguf, device).decoder()
     cases = [case for case in settings.cases if steps.fits(case, device)]

@@ -25,7 +25,7 @@ class Case:
 
 
 @dataclass(frozen=True)
-class Settings:
+class BenchSettings:
     mix: str = "IQ2_XXS"
     tp: int = 8
     layers: int | None = None

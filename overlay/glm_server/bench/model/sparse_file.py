@@ -10,7 +10,7 @@ from typing import Any
 import gguf
 import numpy as np
 
-from glm_server.bench.model.synthetic_gguf import Blueprint, Table
+from glm_server.bench.model.synthetic_gguf import SyntheticGguf, Table
 
 
 def write_sparse(
@@ -39,15 +39,15 @@ def write_sparse(
     writer.close()
 
 
-def write_set(blueprint: Blueprint, folder: Path, longer: Path | None = None) -> Path:
+def write_set(synthetic: SyntheticGguf, folder: Path, longer: Path | None = None) -> Path:
     """A shard a layer, so that a set can link to those of a `longer` one. Returns the first."""
-    tables = [{}, blueprint.ends(), *map(blueprint.layer, range(blueprint.layers))]
+    tables = [{}, synthetic.ends(), *map(synthetic.layer, range(synthetic.layers))]
     counts = {"split.count": len(tables), "split.tensors.count": sum(map(len, tables))}
     paths = [folder / f"random-{n:05}-of-{len(tables):05}.gguf" for n in range(1, len(tables) + 1)]
     for index, (path, table) in enumerate(zip(paths, tables, strict=True)):
         if index and longer:
             path.symlink_to(longer.with_name(longer.name.replace("00001", f"{index + 1:05}", 1)))
         else:
-            keys = {} if index else blueprint.keys() | blueprint.tokenizer_keys()
+            keys = {} if index else synthetic.keys() | synthetic.tokenizer_keys()
             write_sparse(path, keys | counts | {"split.no": index}, table)
     return paths[0]

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from glm_server.base.errors import Refusal
-from glm_server.bench.model.profile import kernel_shares
+from glm_server.bench.model.profile import time_by_kernel
 from glm_server.bench.model.settings import Case
 from glm_server.bench.model.traffic import least_bytes
 from glm_server.bench.timing import replay_times
 from glm_server.kernels.triton.runtime.graphs import capture
-from glm_server.kernels.triton.runtime.launch import Launch, recording, target_of
+from glm_server.kernels.triton.runtime.launch import KernelLaunch, recording, target_of
 from glm_server.kernels.triton.runtime.precompile import compile_ahead
 from glm_server.model.decoder import Decoder
 from glm_server.model.standalone.paged_cache import PagedCache
@@ -58,7 +58,7 @@ def work_for(decoder: Decoder, case: Case, cache: PagedCache) -> Work:
     return Work(ids, replace(step, is_prefill=True, spans=spans), slice(-1, None))
 
 
-def _launches(decoder: Decoder, work: Work) -> list[Launch]:
+def _launches(decoder: Decoder, work: Work) -> list[KernelLaunch]:
     with recording(target_of(work.ids.device)) as launches:
         work(decoder)
     return launches
@@ -115,7 +115,7 @@ def _on_gpu(decoder: Decoder, case: Case, work: Work, timing: Timing, cache_byte
         microseconds = statistics.median(wall_time(eager) for _ in range(3))
     if not torch.equal(result, expected):  # as for any NaN
         raise Refusal(case, "a repeat gave other logits", "report it with `selftest`")
-    shares = kernel_shares(run, _launches(decoder, work))
+    shares = time_by_kernel(run, _launches(decoder, work))
     return replace(timing, microseconds=microseconds, peak_bytes=peak, kernel_shares=shares)
 
 

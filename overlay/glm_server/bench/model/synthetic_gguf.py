@@ -15,7 +15,7 @@ MIXES = {"IQ2_XXS": ("IQ2_XXS", "IQ3_XXS"), "Q4_K": ("Q4_K", "Q5_K")}
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class SyntheticGguf:
     mix: str = "IQ2_XXS"
     layers: int = 78
     dense_layers: int = 3
@@ -27,7 +27,7 @@ class Blueprint:
     expert_width: int = 2048
     topk: int = 2048
 
-    def as_toy(self) -> Blueprint:
+    def as_toy(self) -> SyntheticGguf:
         sizes = {"hidden": 256, "heads": 8, "query_latent": 256, "experts": 16, "topk": 32}
         return replace(self, vocabulary=1024, expert_width=256, mix=self.mix, **sizes)
 

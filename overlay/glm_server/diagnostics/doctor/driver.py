@@ -9,20 +9,15 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
-from glm_server.diagnostics.finding import Finding, text_of
+from glm_server.diagnostics.finding import Finding
+from glm_server.machine.driver import VERSION_FILE, kernel_version, text_of
 from glm_server.machine.toolchain import driver_library
 
 OLDEST_DRIVER = "580.65.06"  # for CUDA 13.0
-VERSION_FILE = "proc/driver/nvidia/version"
 _PLAYBOOK = "run `ansible-playbook site.yml`"
 _RECENT_SECONDS = 24 * 3600
 # A program's own faults, such as a bad address; they say nothing of the card.
 _APPLICATION_XIDS = {"13", "31", "43", "45"}
-
-
-def kernel_version(root: Path) -> str | None:
-    match = re.search(r"NVRM version:.*?\s(\d+(\.\d+)+)\s", text_of(root / VERSION_FILE) or "")
-    return match[1] if match else None
 
 
 def check_module(root: Path) -> Iterator[Finding]:

@@ -12,7 +12,8 @@ from pathlib import Path
 from glm_server.base.errors import Refusal
 from glm_server.base.installation import how_to_repair
 from glm_server.diagnostics.doctor.cuda import run_bounded
-from glm_server.diagnostics.finding import Finding, text_of
+from glm_server.diagnostics.finding import Finding
+from glm_server.machine.driver import text_of
 from glm_server.machine.toolchain import cuda_home, link_toolkit, toolchain_environment
 from glm_server.planning.sizes import GIB, format_bytes
 

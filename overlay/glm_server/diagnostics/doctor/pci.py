@@ -5,7 +5,8 @@ from __future__ import annotations
 import struct
 from pathlib import Path
 
-from glm_server.diagnostics.finding import Finding, text_of
+from glm_server.diagnostics.finding import Finding
+from glm_server.machine.driver import text_of
 
 _NVIDIA, _DISPLAY = "0x10de", "0x03"
 _EXTENDED_CAPABILITIES, _ACS, _ACS_REDIRECTS = 0x100, 0x000D, 0b1100

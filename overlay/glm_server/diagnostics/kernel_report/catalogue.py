@@ -25,7 +25,7 @@ from glm_server.kernels.shapes import (
     dense_layers,
 )
 from glm_server.kernels.slot_table import SlotTable
-from glm_server.kernels.triton.runtime.launch import Launch, Target, recording
+from glm_server.kernels.triton.runtime.launch import KernelLaunch, Target, recording
 from glm_server.kernels.triton.runtime.precompile import in_parallel, variants_of
 from glm_server.planning.geometry import FP8_ROW_BYTES, INDEX_PAGE_BYTES
 
@@ -42,7 +42,7 @@ def compile_all(arch: Architecture, with_every_tile: Collection[str] = ()) -> li
     return in_parallel(report, variants_of(launches, arch.capability))
 
 
-def record(target: Target, with_every_tile: Collection[str] = ()) -> list[Launch]:
+def record(target: Target, with_every_tile: Collection[str] = ()) -> list[KernelLaunch]:
     """Every decoder and every tile; all of their combinations only for the types named."""
     with recording(target) as launches:
         for quant in QUANT_TYPES.values():
@@ -70,7 +70,7 @@ def record(target: Target, with_every_tile: Collection[str] = ()) -> list[Launch
     return launches + [launch for tile, launch in widest.items() if tile not in covered]
 
 
-def _tile_of(launch: Launch) -> tuple[str, object]:
+def _tile_of(launch: KernelLaunch) -> tuple[str, object]:
     return launch.kernel.__name__, launch.options.get("TILE")
 
 
@@ -115,10 +115,10 @@ def _uneven_ranks() -> None:
         )
         values = ops.allocate(QUANT_TYPES["Q8_0"], heads, 256, LATENT, "meta")
         for tokens in 1, 32:
-            ops.own_rows(_longs(tokens)[:, None], 0, tp)
-            rows = ops.own_rows(_ints(tokens, TOPK), 0, tp)
+            ops.shard_rows_of(_longs(tokens)[:, None], 0, tp)
+            rows = ops.shard_rows_of(_ints(tokens, TOPK), 0, tp)
             queries = _new(tokens, heads * tp, LATENT), _new(tokens, heads * tp, ROPE)
-            ops.attend_in_part(*queries, *rope, cache, rows, 1 / 16)
+            ops.attend_partial(*queries, *rope, cache, rows, 1 / 16)
             ops.merge_heads(_new(tokens, heads, tp, LATENT), _floats(tokens, heads, tp), values)
 
 

@@ -1,1 +1,1 @@
-"""`selftest`: each kernel against its reference, and then the demo, served as the model would be."""
+"""`selftest`: each kernel against its reference, then the demo on a real server."""

@@ -26,13 +26,13 @@ _ABOUT_THE_CARDS = re.compile(
 
 
 @dataclass(frozen=True)
-class Miniature:
+class DemoSetup:
     settings: Settings
     sglang_flags: tuple[str, ...]
     left_out: tuple[str, ...]  # the names of sglang's other flags
 
     @classmethod
-    def of(cls, model: Model, flags: Sequence[str], asked: Settings, machine: Machine) -> Miniature:
+    def of(cls, model: Model, flags: Sequence[str], asked: Settings, machine: Machine) -> DemoSetup:
         """With several hosts, it is this host's part."""
         hosts = Cluster.named(asked.hosts, asked.cluster_interface, asked.cluster_port).size
         on_cpu = not machine.gpus

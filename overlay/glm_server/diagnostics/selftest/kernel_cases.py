@@ -195,7 +195,9 @@ def _attention_cases(
             torch.arange(len(query), device=device),
         )
         parts = [
-            ops.attend_in_part(*both, cos_sin, at, cache, ops.own_rows(slots, shard, 3), 1 / 16)
+            ops.attend_partial(
+                *both, cos_sin, at, cache, ops.shard_rows_of(slots, shard, 3), 1 / 16
+            )
             for shard in range(3)
         ]
         results, log_sums = (torch.stack(each, 2) for each in zip(*parts, strict=True))

@@ -16,10 +16,10 @@ from pathlib import Path
 from glm_server.base.installation import version
 from glm_server.demo import lines as demo
 from glm_server.diagnostics.check import known_answer, tool_call
-from glm_server.diagnostics.doctor.driver import kernel_version
 from glm_server.diagnostics.finding import Finding
-from glm_server.diagnostics.selftest.demo_setup import SMALL_POOL, Miniature
-from glm_server.diagnostics.selftest.temporary_server import StartFailed, trial_server
+from glm_server.diagnostics.selftest.demo_setup import SMALL_POOL, DemoSetup
+from glm_server.diagnostics.selftest.temporary_server import StartFailed, temporary_server
+from glm_server.machine.driver import kernel_version
 from glm_server.planning.geometry import PAGE
 from glm_server.serving.client import Client, RequestFailed
 from glm_server.serving.memory_check import Machine
@@ -40,18 +40,19 @@ def describe(machine: Machine) -> list[str]:
         ),
         f"Python {platform.python_version()}, {platform.platform()}",
         f"Driver {kernel_version(Path('/')) or 'none'}",
-        *(cards or ["No GPU: the kernels run under Triton's interpreter, and the demo on the CPU"]),
+        *(cards or ["No GPU: the demo runs on the CPU"]),
     ]
 
 
 def check_kernels(machine: Machine) -> Iterator[Finding]:
     """Once for each kind of card, in a process of its own: a fault poisons a CUDA context."""
-    kinds = {gpu.name: {"CUDA_VISIBLE_DEVICES": gpu.uuid} for gpu in machine.gpus}
-    for variables in kinds.values() or [{"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}]:
+    if not machine.gpus:
+        yield Finding("kernels", "skip", "the Triton kernels run only on a GPU")
+    for uuid in {gpu.name: gpu.uuid for gpu in machine.gpus}.values():
         command = [sys.executable, "-P", "-m", "glm_server.diagnostics.selftest.kernels"]
         with subprocess.Popen(
             command,
-            env=os.environ | variables,
+            env=os.environ | {"CUDA_VISIBLE_DEVICES": uuid},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
@@ -71,20 +72,20 @@ def check_kernels(machine: Machine) -> Iterator[Finding]:
             yield Finding("kernels", "fail", "".join(others[-30:]).strip(), _REPORT)
 
 
-def check_demo(miniature: Miniature) -> Iterator[Finding]:
-    flags = miniature.arguments
-    if miniature.left_out:
-        detail = f"{', '.join(miniature.left_out)}: not tried, since the model is the demo"
+def check_demo(setup: DemoSetup) -> Iterator[Finding]:
+    flags = setup.arguments
+    if setup.left_out:
+        detail = f"{', '.join(setup.left_out)}: not tried, since the model is the demo"
         yield Finding("flags", "skip", detail)
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder) / "log"
         try:
-            with trial_server(flags, log) as (client, _):
+            with temporary_server(flags, log) as (client, _):
                 yield Finding("start", "ok", f"the demo, with {' '.join(flags)}")
                 yield known_answer(client)
                 yield tool_call(client)
                 yield _batches(client)
-                if miniature.settings.ram_cache:
+                if setup.settings.ram_cache:
                     yield resumes_from_ram(client, SMALL_POOL)
         except StartFailed as failure:
             yield Finding("start", "fail", str(failure), _REPORT)

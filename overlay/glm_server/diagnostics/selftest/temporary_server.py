@@ -32,7 +32,7 @@ def free_port() -> int:
 
 
 @contextmanager
-def trial_server(flags: Sequence[str], log: Path) -> Iterator[tuple[Client, psutil.Process]]:
+def temporary_server(flags: Sequence[str], log: Path) -> Iterator[tuple[Client, psutil.Process]]:
     port = free_port()
     command = [sys.executable, "-P", "-m", "glm_server", "serve", *flags, f"--port={port}"]
     not_ours = (KEY_VARIABLE, "CREDENTIALS_DIRECTORY", "NOTIFY_SOCKET")

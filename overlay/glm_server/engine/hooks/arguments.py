@@ -22,6 +22,7 @@ from glm_server.patching.apply import require_patches
 from glm_server.planning.geometry import PAGE
 from glm_server.planning.splits import check_drafting, check_split
 from glm_server.serving.launch import cpu_environment
+from glm_server.serving.settings import triton_needs_a_gpu
 
 Step = Callable[[Any], None]
 
@@ -108,7 +109,7 @@ def choose_defaults(server_args: Any, stock: Step) -> None:
         declare_resolution(server_args, "glm_server", **tier)
     if on_cpu:
         ranks, drafts = args.tp_size * args.pp_size, args.speculative_algorithm is not None
-        for name, value in cpu_environment(ranks, kernels_kind(), drafts).items():
+        for name, value in cpu_environment(ranks, drafts).items():
             os.environ.setdefault(name, value)
 
 
@@ -183,6 +184,8 @@ def _backend_reasons(args: Any, model_config: Any) -> Iterator[Refusal]:
     elif args.device != "cpu" or torch.cuda.is_available():
         cause = f"{ATTENTION_BACKEND} runs on NVIDIA GPUs, or on a CPU when none is visible"
         yield Refusal(f"--device {args.device}", cause, "for a CPU, set CUDA_VISIBLE_DEVICES=''")
+    elif kernels_kind() == "triton":
+        yield triton_needs_a_gpu()
     if not _has_glm_attention(model_config.hf_config):
         cause = f"{ATTENTION_BACKEND} is written for GLM-5's attention and indexer"
         yield Refusal(args.model_path, cause, "choose another --attention-backend")

@@ -22,7 +22,7 @@ from glm_server.engine.model.collectives import TensorParallelRanks, neighbours
 from glm_server.engine.model.device_ops import kernels_kind, ops
 from glm_server.engine.model.expert_metrics import export_traffic
 from glm_server.model.loading import Loader
-from glm_server.planning.offload import backed_layers
+from glm_server.planning.offload import offloaded_layers
 from glm_server.serving.settings import handed_over
 
 _log = logging.getLogger(__name__)
@@ -50,8 +50,8 @@ def load_model(
         ours = replace(ours, shard_ranks=neighbours(parallel.tp_group, shard_count()))
     if (settings := handed_over()).expert_slots:
         repacked, size = kernels_kind() == "triton", settings.expert_ram_bytes
-        backed = list(backed_layers(gguf, ours.ranks.size, repacked, size))
-        ours = replace(ours, backed_layers=backed, expert_slots=settings.expert_slots)
+        backed = list(offloaded_layers(gguf, ours.ranks.size, repacked, size))
+        ours = replace(ours, offloaded_layers=backed, expert_slots=settings.expert_slots)
     if model_config.is_draft_model:
         return ServedDraft(config, ours.next_n())
     if parallel.tp_rank == 0:

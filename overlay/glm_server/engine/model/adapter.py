@@ -12,14 +12,14 @@ from sglang.srt.model_executor.forward_batch_info import PPProxyTensors
 from sglang.srt.model_executor.forward_context import get_attn_backend
 from torch import Tensor, nn
 
-from glm_server.model.decoder import Decoder, NextN, Vocabulary
-from glm_server.model.step import Stream
+from glm_server.model.decoder import Decoder, NextN, VocabularyShard
+from glm_server.model.step import LayerState
 
 
 class _Head:
     """sglang takes a head with no `weight` for a quantized one, and asks its `quant_method`."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: VocabularyShard) -> None:
         self.vocabulary, self.quant_method = vocabulary, self
 
     def apply(self, head: _Head, hidden: Tensor, bias: None = None) -> Tensor:
@@ -56,18 +56,18 @@ class ServedDecoder(_Served):
     ) -> Any:
         decoder = self.decoder
         if decoder.embedding and input_embeds is not None:
-            stream = Stream(input_embeds.to(decoder.embedding.dtype))
+            state = LayerState(input_embeds.to(decoder.embedding.dtype))
         elif decoder.embedding:
-            stream = decoder.begin(input_ids)
+            state = decoder.begin(input_ids)
         else:
             sent = pp_proxy_tensors.tensors
-            stream = Stream(sent["hidden_states"], sent["residual"], sent.get("topk_indices"))
-        stream = decoder(stream, get_attn_backend().step_of(forward_batch, positions))
+            state = LayerState(sent["hidden_states"], sent["residual"], sent.get("topk_indices"))
+        state = decoder(state, get_attn_backend().step_of(forward_batch, positions))
         if self.lm_head:
-            hidden = decoder.finish(stream)
+            hidden = decoder.finish(state)
             return self.logits_processor(input_ids, hidden, self.lm_head, forward_batch)
-        selection = {"topk_indices": stream.selection} if self._hands_on_selection else {}
-        sums = {"hidden_states": stream.hidden, "residual": stream.residual}
+        selection = {"topk_indices": state.selection} if self._hands_on_selection else {}
+        sums = {"hidden_states": state.hidden, "residual": state.residual}
         return PPProxyTensors(sums | selection)
 
 

@@ -91,11 +91,11 @@ def attend(
     scale: float,
     values: PackedMatrix,
 ) -> Tensor:
-    whole, _ = attend_in_part(q_latent, q_rope, cos_sin, positions, cache, slots, scale)
+    whole, _ = attend_partial(q_latent, q_rope, cos_sin, positions, cache, slots, scale)
     return per_head(whole, values)
 
 
-def attend_in_part(
+def attend_partial(
     q_latent: Tensor,
     q_rope: Tensor,
     cos_sin: Tensor,
@@ -113,7 +113,7 @@ def merge_heads(parts: Tensor, log_sums: Tensor, values: PackedMatrix) -> Tensor
     return per_head((parts * weights[..., None]).sum(2).to(parts.dtype), values)
 
 
-def own_rows(slots: Tensor, shard: int, shards: int) -> Tensor:
+def shard_rows_of(slots: Tensor, shard: int, shards: int) -> Tensor:
     is_own = (slots >= 0) & (slots % PAGE % shards == shard)
     rows = (slots // PAGE * shard_page(shards) + slots % PAGE // shards).where(is_own, -1)
     return rows.gather(1, (~is_own).argsort(dim=1, stable=True))

@@ -5,10 +5,10 @@ from glm_server.kernels.triton.attention.cache_writes import (
     store_index_keys,
     store_latent,
 )
-from glm_server.kernels.triton.attention.shard_rows import own_rows
+from glm_server.kernels.triton.attention.shard_rows import shard_rows_of
 from glm_server.kernels.triton.attention.sparse import (
     attend,
-    attend_in_part,
+    attend_partial,
     merge_heads,
     sparse_attention,
 )
@@ -27,7 +27,7 @@ __all__ = [
     "admit_experts",
     "allocate",
     "attend",
-    "attend_in_part",
+    "attend_partial",
     "copy_experts",
     "dequantize",
     "embed",
@@ -37,11 +37,11 @@ __all__ = [
     "linear",
     "locate",
     "merge_heads",
-    "own_rows",
     "per_head",
     "prefetch",
     "route",
     "select_keys",
+    "shard_rows_of",
     "sparse_attention",
     "split_latents",
     "store_index_keys",

@@ -12,10 +12,10 @@ from glm_server.kernels.triton.runtime.primitives import power_of_2
 from glm_server.planning.geometry import shard_page
 
 
-def own_rows(slots: Tensor, shard: int, shards: int) -> Tensor:
+def shard_rows_of(slots: Tensor, shard: int, shards: int) -> Tensor:
     rows, some = slots.new_empty(slots.shape), 64 if target_of(slots.device).interpreted else 1
     launch(
-        own_rows_kernel,
+        shard_rows_kernel,
         (triton.cdiv(len(slots), some),),
         *(slots.contiguous(), rows, len(slots), shard),
         SHARDS=shards,
@@ -28,7 +28,7 @@ def own_rows(slots: Tensor, shard: int, shards: int) -> Tensor:
 
 
 @triton.jit(do_not_specialize=["tokens", "shard"])
-def own_rows_kernel(
+def shard_rows_kernel(
     slots: tl.tensor,
     rows: tl.tensor,
     tokens: tl.tensor,

@@ -65,7 +65,7 @@ def attend(
     return per_head(_merged(parts, log_sums, q_latent.dtype), values)
 
 
-def attend_in_part(
+def attend_partial(
     q_latent: Tensor,
     q_rope: Tensor,
     cos_sin: Tensor,

@@ -53,7 +53,7 @@ _TYPES = {
 
 
 @dataclass(frozen=True)
-class Launch:
+class KernelLaunch:
     kernel: Any
     grid: tuple[int, ...]
     args: tuple[Any, ...]
@@ -76,13 +76,15 @@ class Launch:
         return " ".join([kernel, *constants, f"({','.join(types)})"])
 
 
-_recording: ContextVar[tuple[Target, list[Launch]] | None] = ContextVar("recording", default=None)
+_recording: ContextVar[tuple[Target, list[KernelLaunch]] | None] = ContextVar(
+    "recording", default=None
+)
 
 
 @contextmanager
-def recording(target: Target) -> Iterator[list[Launch]]:
+def recording(target: Target) -> Iterator[list[KernelLaunch]]:
     """Collect the launches that `target` would get, and run none. Meta tensors will do."""
-    launches: list[Launch] = []
+    launches: list[KernelLaunch] = []
     token = _recording.set((target, launches))
     try:
         yield launches
@@ -97,7 +99,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
         overlaps = target_of(args[0].device).overlaps_launches
         options |= {"OVERLAP": overlaps, "launch_pdl": overlaps}
     if active := _recording.get():
-        active[1].append(Launch(kernel, grid, tuple(map(_hollow, args)), options))
+        active[1].append(KernelLaunch(kernel, grid, tuple(map(_hollow, args)), options))
     elif not args[0].is_meta:
         kernel[grid](*args, **options)
 

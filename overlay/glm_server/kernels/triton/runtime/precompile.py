@@ -15,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from glm_server.kernels.triton.runtime.launch import Launch
+from glm_server.kernels.triton.runtime.launch import KernelLaunch
 
 Result = TypeVar("Result")
 _MOST_WORKERS = 32
@@ -39,7 +39,7 @@ class Variant:
         return triton.compile(ASTSource(kernel, *self.source), target=target, options=self.options)
 
 
-def variants_of(launches: Iterable[Launch], capability: int) -> list[Variant]:
+def variants_of(launches: Iterable[KernelLaunch], capability: int) -> list[Variant]:
     """Triton's own code specializes the arguments: their alignment decides how wide loads are."""
     backend = make_backend(GPUTarget("cuda", capability, 32))
     # A real launch adds these, and they are part of the disk cache's key.
@@ -76,7 +76,7 @@ def in_parallel(work: Callable[[Variant], Result], variants: list[Variant]) -> l
         return list(pool.map(work, variants))
 
 
-def compile_ahead(launches: Iterable[Launch], capability: int) -> None:
+def compile_ahead(launches: Iterable[KernelLaunch], capability: int) -> None:
     in_parallel(_compile, variants_of(launches, capability))
 
 

@@ -55,10 +55,10 @@ def test_attention_over_shards_equals_that_over_the_whole(
     for shard in range(shards):
         own = torch.full((12, -(-64 // shards), 576), torch.nan, dtype=exact_dtype, device=device)
         own[:, : len(range(shard, 64, shards))] = cache[:, shard::shards]
-        rows = ops.own_rows(slots, shard, shards)
+        rows = ops.shard_rows_of(slots, shard, shards)
         assert ((rows[:, 1:] >= 0) <= (rows[:, :-1] >= 0)).all()
         parts.append(
-            ops.attend_in_part(*queries.split(512, 2), *unturned, own.flatten(0, 1), rows, 0.05)
+            ops.attend_partial(*queries.split(512, 2), *unturned, own.flatten(0, 1), rows, 0.05)
         )
     values, weights = matrix_and_weights(ops, "Q8_0", 3, 32, 512, device)
     result = ops.merge_heads(*(torch.stack(it, 2) for it in zip(*parts, strict=True)), values)

@@ -17,7 +17,7 @@ def test_the_self_check_reports_a_wrong_kernel(triton_ops, device, monkeypatch, 
 
     cases = kernel_cases.all_cases(device, kernel_cases.SMALL_SIZES)
     case = next(case for case in cases if case.name == "linear F32")
-    monkeypatch.setattr(selfcheck, "all_cases", lambda *_: [case])
+    monkeypatch.setattr(kernels, "all_cases", lambda *_: [case])
     right = triton_ops.linear
     monkeypatch.setattr(triton_ops, "linear", lambda x, parts: fault(right(x, parts)))
     assert [(check.name, check.passed) for check in kernels.run_checks(device)] == [

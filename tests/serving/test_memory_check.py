@@ -57,7 +57,7 @@ def test_what_cannot_fit_is_refused_unless_forced(model, machine, status, phrase
 def test_busy_cards_do_not_hide_a_wrong_size(hollow, monkeypatch, size, cause):
     monkeypatch.setattr(Machine, "detect", lambda _: Machine(cards(4, free=1)))
     with pytest.raises(Refusal) as refusal:
-        Start(str(hollow), (), Settings(ram_cache=size)).rehearse()
+        Start(str(hollow), (), Settings(ram_cache=size)).check_engine_arguments()
     assert cause in f"{refusal.value.subject} {refusal.value.remedy}"
     assert refusal.value.exit_status == 2
 

@@ -31,7 +31,7 @@ def tensor(tmp_path):
     [((0, 200), (0, 4)), ((100, 200), (0, 4)), ((0, 200), (1, 3)), ((128, 256), (0, 4))],
 )
 def test_the_chunks_make_up_the_slice(tensor, monkeypatch, chunk_bytes, rows, blocks):
-    monkeypatch.setattr(staging, "CHUNK_BYTES", chunk_bytes)
+    monkeypatch.setattr(disk_reader, "CHUNK_BYTES", chunk_bytes)
     chunks = list(
         disk_reader.chunks_of(
             Slice(tensor, range(*rows), range(32 * blocks[0], 32 * blocks[1]), range(1, 5), 5)

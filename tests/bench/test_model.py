@@ -10,9 +10,9 @@ import torch
 
 from glm_server.bench.model.random_weights import fill_files
 from glm_server.bench.model.run import run_benchmark
-from glm_server.bench.model.settings import Settings
+from glm_server.bench.model.settings import BenchSettings
 from glm_server.bench.model.sparse_file import write_set
-from glm_server.bench.model.synthetic_gguf import Blueprint
+from glm_server.bench.model.synthetic_gguf import SyntheticGguf
 from glm_server.checkpoint.model import open_model
 from glm_server.kernels.ops import load_ops
 from glm_server.model.loading import Loader
@@ -57,7 +57,7 @@ def test_it_reports_beside_llama_cpp(tmp_path):
 
 @pytest.mark.parametrize(("tp", "shards"), [(3, 3), (5, 1), (6, 2), (7, 7)])
 def test_it_times_a_rank_of_an_uneven_split(tp, shards):
-    settings = Settings(tp=tp, shards=shards, layers=2, batches=[2], contexts=[64], prompt=64)
+    settings = BenchSettings(tp=tp, shards=shards, layers=2, batches=[2], contexts=[64], prompt=64)
     results = run_benchmark(replace(settings, toy=True)).results
     assert [it.case for it in results if it.microseconds > 0] == ["decode 2 at 64", "prefill 64"]
 
@@ -66,7 +66,9 @@ def test_experts_in_ram_are_timed_with_their_hit_rates(tmp_path):
     program = tmp_path / "llama-batched-bench"
     program.write_text(f"#!{sys.executable}{_LLAMA_CPP}assert option['--n-cpu-moe'] == '1'")
     program.chmod(0o755)
-    settings = Settings(tp=1, layers=5, batches=[1], contexts=[64], prompt=64, llama_cpp=tmp_path)
+    settings = BenchSettings(
+        tp=1, layers=5, batches=[1], contexts=[64], prompt=64, llama_cpp=tmp_path
+    )
     report = run_benchmark(replace(settings, toy=True, expert_ram=1 << 30))
     same, random, prompt = report.offloaded
     assert (same.hit_rate, same.fetched_bytes, same.llama_cpp_microseconds) == (1, 0, 8000)
@@ -77,7 +79,7 @@ def test_experts_in_ram_are_timed_with_their_hit_rates(tmp_path):
 
 def test_the_random_file_is_a_working_model(tmp_path):
     device = torch.device("cpu")
-    gguf = open_model(write_set(Blueprint(layers=2, dense_layers=1).as_toy(), tmp_path))
+    gguf = open_model(write_set(SyntheticGguf(layers=2, dense_layers=1).as_toy(), tmp_path))
     gguf = fill_files(gguf, device)
     decoder = Loader(gguf, load_ops("torch"), device, torch.float32, 64).decoder()
     (logprobs,) = next_token_logprobs(decoder, [list(range(9))])
