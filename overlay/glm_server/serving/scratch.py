@@ -14,8 +14,6 @@ from glm_server.planning.sizes import format_bytes
 SHARED_MEMORY_VARIABLE = "GLM_SERVER_SHARED_MEMORY"
 _SHARED_MEMORY = Path("/dev/shm")
 _LEAST_BYTES = 1 << 20
-# sglang makes Unix sockets in TMPDIR, and their paths may have only 107 bytes.
-_SHORT_LINK = "tmp"
 
 
 @contextmanager
@@ -25,9 +23,10 @@ def scratch_folder() -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="glm-server-") as name:
         shared = _shared_folder(Path(name))
         shared.mkdir(0o700)
-        (shared / _SHORT_LINK).symlink_to(name)
         try:
-            yield Path(name)
+            # A Unix socket's path may have only 107 bytes, and TMPDIR can be longer than that.
+            (short_link := shared / shared.name).symlink_to(name)
+            yield short_link
         finally:
             shutil.rmtree(shared, ignore_errors=True)
             for segment in _SHARED_MEMORY.glob(f"*{shared.name}-*"):
@@ -38,7 +37,7 @@ def scratch_environment(folder: Path) -> dict[str, str]:
     shared = str(_shared_folder(folder))
     # Metrics are mapped files, so a full disk would end the server with SIGBUS.
     return {
-        "TMPDIR": f"{shared}/{_SHORT_LINK}",
+        "TMPDIR": str(folder),
         "PROMETHEUS_MULTIPROC_DIR": shared,
         SHARED_MEMORY_VARIABLE: shared,
     }
