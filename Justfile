@@ -56,14 +56,14 @@ rollback *arguments:
 
 # Run the tests; they need no GPU
 test: setup
-    {{ in_parallel }} tests/kernels
+    just simulate env {{ in_parallel }} tests/kernels
     {{ in_parallel }} --ignore tests/kernels
 
-# Run the slow tests: installs, deliberate faults, a browser, Prometheus, SM120 kernel builds
+# Run the slow tests: installs, deliberate faults, a browser, Prometheus, more kernels, SM120 builds
 test-slow: _slow-kernels _slow-others
 
 _slow-kernels: setup
-    {{ in_parallel }} -m slow tests/kernels
+    just simulate env {{ in_parallel }} -m slow tests/kernels
 
 _slow-others: setup
     {{ in_parallel }} -m slow --ignore tests/kernels
@@ -77,10 +77,9 @@ simulate *command: setup
 test-gpu-path *arguments: setup
     just simulate env {{ in_parallel }} -m 'gpu_path and not gpu_path_full' tests/gpu_path tests/simulator "$@"
 
-# Run the rest of it: every kernel compiled, the whole self-check, and the kernels' own tests
+# Run the rest of it: the whole self-check, NaN through every op, and the tuner's tiles
 test-gpu-path-full: setup
     just simulate env {{ in_parallel }} -m gpu_path_full tests/gpu_path
-    just simulate env {{ in_parallel }} tests/kernels
 
 # Build every kernel for SM90 and SM86 too, and check that each fits those cards
 test-cards: setup

@@ -22,7 +22,7 @@ def pytest_runtest_setup(item):
         pytest.fail("this test needs simulated cards; run pytest through `just simulate`")
 
 
-# Imports stay inside the fixtures: tests/kernels runs where only torch and Triton are installed.
+# Imports stay inside the fixtures, since most tests need neither transformers nor sglang.
 @pytest.fixture(scope="session")
 def tiny():
     from synthetic.tiny import mixed_model

@@ -19,7 +19,7 @@ from synthetic.tiny import WIDE_TOP_K, mixed_model, prompt
 _MOST_BYTES = 50 << 20
 _PACKAGES = "glm_server", "gguf"
 _LEFT_OUT = shutil.ignore_patterns(
-    "__pycache__", "demo", "engine", "serving", "api", "machine", "hub", "cli"
+    "__pycache__", "demo", "engine", "serving", "api", "machine", "hub", "cli", "doctor"
 )
 
 

@@ -1,4 +1,4 @@
-"""Runs the kit's stages, most valuable first. With no GPU they run at toy size."""
+"""Runs the kit's stages, most valuable first. A CPU runs the model's at toy size."""
 
 from __future__ import annotations
 

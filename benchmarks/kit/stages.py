@@ -124,7 +124,7 @@ def bench_kernels(out: Path) -> bool:
     from glm_server.bench.kernels.run import run_benchmark
 
     peers = (_PEERS / "gguf_kernels.so", _PEERS / "sparse_mla.py") if _has_peers() else ()
-    return bool(run_benchmark([8], out, *peers))
+    return bool(run_benchmark([8], out, *peers).results)
 
 
 def selfcheck(out: Path) -> bool:
@@ -148,7 +148,5 @@ _STAGES: dict[str, Callable[[Path], bool]] = {
 }
 
 if __name__ == "__main__":
-    if not _ON_GPU:
-        os.environ["TRITON_INTERPRET"] = "1"
     with exit_on_refusal():
         sys.exit(0 if _STAGES[sys.argv[1]](Path(sys.argv[2], sys.argv[1])) else 1)

@@ -3,7 +3,6 @@
 import json
 import sys
 from dataclasses import replace
-from xml.etree import ElementTree
 
 import pytest
 import torch
@@ -42,7 +41,7 @@ def test_it_reports_beside_llama_cpp(tmp_path):
     assert decode["speedup"] == pytest.approx(5000 / decode["microseconds"])
     assert decode["llama_cpp_layer_microseconds"] == pytest.approx(1000)
     assert prefill["llama_cpp_layer_microseconds"] == pytest.approx(10_000)
-    assert ElementTree.parse(tmp_path / "model.svg").findall("{*}rect")
+    assert "prefill 64" in (tmp_path / "model.svg").read_text()
 
     # Rows times bytes a row, for one token: 8 of 16 experts, and 32 of 128 keys.
     attention = 256 * 176 + 576 * 272 + 2048 * 272 + 8 * 512 * 204 + 8 * 256 * 544 + 256 * 1408

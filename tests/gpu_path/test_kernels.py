@@ -6,13 +6,14 @@ import pytest
 import torch
 
 from glm_server.checkpoint.quant_types import QUANT_TYPES
-from glm_server.diagnostics.selftest.kernel_cases import SMALL_SIZES, all_cases
+from glm_server.diagnostics.selftest.kernel_cases import Sizes, all_cases
 from glm_server.kernels import samples
 from glm_server.kernels.ops import Ops, load_ops
 from glm_server.kernels.routing_rule import RoutingRule
 
 pytestmark = pytest.mark.gpu_path
 CARD = torch.device("cuda", 0)
+SMALL_SIZES = Sizes(256, 256, 8, 32, (1, 9), (1, 2, 5, 9, 13), (1, 2, 5, 9), (5, 1, 3))
 # Both signs, and payloads that an addition would change.
 _NANS = torch.tensor([0x7FC00000, 0x7FFFFFFF, 0x7F800001, -1, -0x400000]).int().view(torch.float32)
 SPOILS = {
@@ -124,7 +125,7 @@ _GRIDS = "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ1_S", "IQ1_M"
         _tuned(_experts, "Q4_K", 1, "ahead", 16),
         _tuned(_experts, "Q4_K", 150, "tokens", 64),
         _tuned(_dense, "Q8_0", 1, "ahead", 16),
-        _tuned(_dense, "Q8_0", 29, "shares", 4),
+        _tuned(_dense, "Q8_0", 29, "split_k", 4),
     ],
 )
 def test_a_tile_that_only_the_tuner_chooses(make, kind, tokens, field, value):

@@ -1,26 +1,21 @@
-"""Kernels run compiled where there is a GPU, and interpreted where there is none."""
-
-import os
-import subprocess
-import sys
+"""The Triton kernels run compiled, on a GPU or a simulated card. The reference runs on the CPU."""
 
 import pytest
+import torch
+
+from glm_server.kernels.ops import load_ops
 
 
-@pytest.fixture
-def device():
-    import torch
-
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+def _is_reference(request):
+    return (
+        getattr(request.node, "callspec", None)
+        and request.node.callspec.params.get("ops") == "torch"
+    )
 
 
 @pytest.fixture(autouse=True)
-def seeded_and_poisoned(device, monkeypatch):
+def seeded_and_poisoned():
     """Fresh memory holds NaN, so an element that no program wrote cannot pass by luck."""
-    import torch
-
-    if device.type == "cpu":  # first, since torch imports Triton below
-        monkeypatch.setenv("TRITON_INTERPRET", "1")
     torch.manual_seed(0)
     torch.use_deterministic_algorithms(True, warn_only=True)
     yield
@@ -28,42 +23,25 @@ def seeded_and_poisoned(device, monkeypatch):
 
 
 @pytest.fixture
-def triton_ops(device):
-    import triton
+def device(request):
+    if _is_reference(request):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        pytest.fail("this test needs a card; with none, run pytest through `just simulate`")
+    return torch.device("cuda", 0)
 
-    from glm_server.kernels.ops import load_ops
 
-    if device.type == "cpu" and isinstance(triton.language.sum, triton.JITFunction):
-        pytest.fail("an earlier test imported Triton to compile; run tests/kernels on its own")
+@pytest.fixture
+def widest_dtype(request):
+    """Of activations."""
+    return torch.float32 if _is_reference(request) else torch.bfloat16
+
+
+@pytest.fixture
+def triton_ops():
     return load_ops("triton")
 
 
 @pytest.fixture(params=["torch", "triton"])
 def ops(request):
-    from glm_server.kernels.ops import load_ops
-
-    return load_ops("torch") if request.param == "torch" else request.getfixturevalue("triton_ops")
-
-
-@pytest.fixture
-def exact_dtype(device):
-    """The widest type that the matmuls take here."""
-    import torch
-
-    return torch.float32 if device.type == "cpu" else torch.float16
-
-
-@pytest.fixture
-def python():
-    """Runs code in a process of its own, whose Triton compiles unless told otherwise."""
-
-    def run(*arguments, **variables):
-        env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-        env |= {"PYTHONPATH": os.pathsep.join(sys.path), **variables}
-        result = subprocess.run(
-            [sys.executable, *arguments], env=env, capture_output=True, text=True, check=False
-        )
-        assert result.returncode == 0, result.stdout + result.stderr
-        return result.stdout
-
-    return run
+    return load_ops(request.param)

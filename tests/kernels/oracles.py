@@ -8,12 +8,15 @@ from glm_server.checkpoint.quant_types import QUANT_TYPES
 from glm_server.kernels import samples
 
 # Of a matmul, relative to the norm of its result: a few roundings to the type.
-TOLERANCE = {torch.float32: 2e-6, torch.float16: 8e-4, torch.bfloat16: 6e-3}
+TOLERANCE = {torch.float32: 2e-6, torch.bfloat16: 6e-3}
 
 
 def assert_close(result, expected, tolerance):
     assert result.shape == expected.shape
-    assert (result.cpu().double() - expected).norm() <= tolerance * expected.norm()
+    errors = (result.cpu().double() - expected).abs()
+    assert errors.norm() <= tolerance * expected.norm()
+    # A norm alone would miss one wrong value among many.
+    assert not errors.numel() or errors.max() <= 2 * tolerance * expected.abs().max()
 
 
 def decoded(name, blocks):

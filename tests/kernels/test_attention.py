@@ -8,7 +8,7 @@ from tests.kernels import oracles
 from tests.kernels.oracles import assert_close
 
 BF16, FP8 = torch.bfloat16, torch.uint8
-ROUNDED = {torch.float32: 5e-6, torch.float16: 6e-4, BF16: 4e-3}
+ROUNDED = {torch.float32: 5e-6, BF16: 4e-3}
 both_caches = pytest.mark.parametrize("cache_dtype", [BF16, FP8])
 
 
@@ -69,10 +69,10 @@ def test_attention_in_bf16(ops, device, cache_dtype, tokens, heads, topk):
     check(ops, torch.randn(tokens, heads, 576, dtype=BF16, device=device), cache, slots)
 
 
-def test_attention_in_the_widest_type(ops, device, exact_dtype):
-    cache = samples.random_latent_cache(300, exact_dtype, device)
+def test_attention_in_the_widest_type(ops, device, widest_dtype):
+    cache = samples.random_latent_cache(300, widest_dtype, device)
     slots = torch.randint(300, (5, 600), dtype=torch.int32, device=device)
-    check(ops, torch.randn(5, 4, 576, dtype=exact_dtype, device=device), cache, slots)
+    check(ops, torch.randn(5, 4, 576, dtype=widest_dtype, device=device), cache, slots)
 
 
 @both_caches

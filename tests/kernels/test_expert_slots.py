@@ -26,7 +26,7 @@ def plain_lru(slots, asked, now):
 def test_steps_with_duplicates_padding_and_overflow(ops, device, experts, count):
     draw, table = random.Random(experts), SlotTable.empty(experts, count, device)
     ram = pinned_bytes(experts * sum(SIZES), device).random_(256)
-    slots, spare = (ram.new_zeros(n * sum(SIZES), device=device) for n in (count, experts))
+    slots, staging = (ram.new_zeros(n * sum(SIZES), device=device) for n in (count, experts))
     model, counts = [[0, index, -1] for index in range(count)], [0, 0]
     for now in range(1, 40):
         rows = [draw.choices(range(-1, experts), k=2) for _ in range(draw.choice([1, 1, 2, 9]))]
@@ -40,17 +40,17 @@ def test_steps_with_duplicates_padding_and_overflow(ops, device, experts, count)
         routes = torch.tensor(rows, dtype=torch.int32, device=device)
         places = torch.tensor(live, device=device) * 64
         ids, copies = ops.admit_experts(routes, places, table, evicts, spills)
-        spare.zero_()
-        for listed, *ends in [*zip(copies, (ram, ram, slots), (slots, spare, spare), strict=True)][
-            : 3 if spills else 1
-        ]:
+        staging.zero_()
+        for listed, *ends in [
+            *zip(copies, (ram, ram, slots), (slots, staging, staging), strict=True)
+        ][: 3 if spills else 1]:
             ops.copy_experts(listed, *ends, SIZES)
 
         assert table.expert_in.tolist() == [slot[2] for slot in model]
         assert table.counts.tolist() == counts
         wanted, ids = torch.tensor(wanted), ids.cpu()
         assert torch.equal(ids < 0, wanted < 0)
-        held = sections_of((spare if spills else slots).cpu(), SIZES)
+        held = sections_of((staging if spills else slots).cpu(), SIZES)
         for found, original in zip(held, sections_of(ram, SIZES), strict=True):
             assert torch.equal(found[ids[ids >= 0]], original[wanted[wanted >= 0]])
 

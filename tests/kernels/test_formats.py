@@ -25,12 +25,11 @@ def test_any_bytes_decode_exactly_as_gguf_has_them(triton_ops, device, name):
 
 
 @every_type
-def test_matmuls_decode_in_both_half_types(triton_ops, device, name):
+def test_matmuls_decode_in_bf16(triton_ops, device, name):
     matrix, weights = matrix_and_weights(triton_ops, name, 1, 24, 256, device)
-    for dtype in torch.bfloat16, torch.float16:
-        x = torch.randn(5, 256, dtype=dtype)
-        result = triton_ops.linear(x.to(device), [matrix])
-        assert_close(result, x.double() @ weights[0].T, TOLERANCE[dtype])
+    x = torch.randn(5, 256, dtype=torch.bfloat16)
+    result = triton_ops.linear(x.to(device), [matrix])
+    assert_close(result, x.double() @ weights[0].T, TOLERANCE[x.dtype])
 
 
 @every_type
@@ -43,9 +42,9 @@ def test_the_planner_knows_the_packed_size(triton_ops, name):
 
 
 @pytest.mark.parametrize(("name", "columns"), [("Q5_0", 32), ("NVFP4", 320), ("F16", 100)])
-def test_columns_need_not_fill_a_tile(ops, device, exact_dtype, name, columns):
+def test_columns_need_not_fill_a_tile(ops, device, widest_dtype, name, columns):
     matrix, weights = matrix_and_weights(ops, name, 1, 7, columns, device)
-    x = torch.randn(3, columns, dtype=exact_dtype)
+    x = torch.randn(3, columns, dtype=widest_dtype)
     assert torch.equal(ops.dequantize(matrix, torch.float32).cpu(), weights.float())
     assert_close(ops.linear(x.to(device), [matrix]), x.double() @ weights[0].T, TOLERANCE[x.dtype])
 

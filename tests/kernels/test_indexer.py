@@ -8,6 +8,10 @@ from tests.kernels import oracles
 from tests.kernels.oracles import assert_close
 
 LENGTH = 1280
+# Only the reference has fp32 keys, for exact comparison on a CPU.
+each_cache = pytest.mark.parametrize(
+    ("ops", "fp8"), [("torch", False), ("torch", True), ("triton", True)], indirect=["ops"]
+)
 
 
 def index_cache(fp8, device):
@@ -41,7 +45,7 @@ def select(ops, device, cache, positions, requests, max_length, topk=16):
     return ops.select_keys(*inputs, max_length, topk).tolist(), scores
 
 
-@pytest.mark.parametrize("fp8", [False, True])
+@each_cache
 @pytest.mark.parametrize("tokens", [0, 150])
 def test_keys_are_normed_rotated_and_stored(ops, device, fp8, tokens):
     cache = torch.zeros_like(index_cache(fp8, device))
@@ -62,7 +66,7 @@ def test_keys_are_normed_rotated_and_stored(ops, device, fp8, tokens):
     assert_close(stored, expected, 2**-5 if fp8 else 1e-6)
 
 
-@pytest.mark.parametrize("fp8", [False, True])
+@each_cache
 @pytest.mark.parametrize(
     ("positions", "requests"),
     [
@@ -135,12 +139,12 @@ def check_top_k(device, make, lengths, topk):
     assert selection.tolist() == expected
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, about guesses between infinities
 @pytest.mark.parametrize("kind", SCORES)
 def test_top_k_is_exact(either_top_k, device, kind):
     check_top_k(device, SCORES[kind], [1, 24, 25, 512, 513, 1100], 24)
 
 
+@pytest.mark.slow
 def test_top_k_at_full_size(either_top_k, device):
     check_top_k(device, lambda count: torch.randn(count).bfloat16().float(), [140_000, 2049], 2048)
 

@@ -9,6 +9,8 @@ from glm_server.kernels.matrix import PackedMatrix
 from tests.kernels import oracles
 from tests.kernels.oracles import TOLERANCE, assert_close
 
+pytestmark = pytest.mark.slow
+
 
 def untouched(shape, dtype, device):
     torch.use_deterministic_algorithms(False)  # it would fill gigabytes
@@ -45,14 +47,14 @@ def test_index_cache_and_slot_table(triton_ops, device):
     assert triton_ops.locate(selection, table, request).tolist() == [slots[-16:].tolist()]
 
 
-def test_last_expert_of_a_large_stack(triton_ops, device, exact_dtype):
+def test_last_expert_of_a_large_stack(triton_ops, device, widest_dtype):
     quant = QUANT_TYPES["F32"]
     shape = triton_ops.allocate(quant, 1, 256, 256, "meta").data.shape[1:]
     stack = 2**31 // shape.numel() + 2
     matrix = PackedMatrix(quant, stack, 256, 256, untouched((stack, *shape), torch.int32, device))
     weights = torch.randn(1, 256, 256) / 16
     triton_ops.fill(matrix, stack - 1, 0, weights.view(torch.uint8).to(device))
-    x = torch.randn(1, 256, dtype=exact_dtype, device=device)
+    x = torch.randn(1, 256, dtype=widest_dtype, device=device)
     ids, shares = (
         torch.tensor([[stack - 1]], dtype=torch.int32, device=device),
         torch.ones_like(x[:, :1]).float(),

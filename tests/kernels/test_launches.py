@@ -1,6 +1,6 @@
 """What a GPU would be asked to do, recorded on meta tensors. No GPU is needed."""
 
-import json
+from dataclasses import asdict
 from functools import partial
 
 import pytest
@@ -8,16 +8,17 @@ import torch
 
 from glm_server.checkpoint.quant_types import QUANT_TYPES
 from glm_server.diagnostics.kernel_report.architectures import ARCHITECTURES
+from glm_server.diagnostics.kernel_report.catalogue import compile_all
+from glm_server.kernels import triton as ops
 from glm_server.kernels.routing_rule import RoutingRule
+from glm_server.kernels.triton.runtime.launch import Target, recording
+from glm_server.kernels.triton.runtime.precompile import variants_of
 from glm_server.planning.kernel_memory import INDEXER_SCRATCH_BYTES
 
 new = partial(torch.empty, device="meta", dtype=torch.bfloat16)
 
 
 def record_a_layer(tokens, length):
-    from glm_server.kernels import triton as ops
-    from glm_server.kernels.triton.runtime.launch import Target, recording
-
     def matrix(*shape, quant="Q4_K"):
         return ops.allocate(QUANT_TYPES[quant], *shape, "meta")
 
@@ -52,50 +53,35 @@ def record_a_layer(tokens, length):
     return launches
 
 
-def test_large_batches_stay_within_the_grid_limits(triton_ops):
+def test_large_batches_stay_within_the_grid_limits():
     for launch in record_a_layer(100_000, 1 << 17):
         assert launch.grid[0] < 2**31
         assert all(size <= 65535 for size in launch.grid[1:]), launch.name
 
 
 @pytest.mark.parametrize(("tokens", "length"), [(8192, 1 << 20), (256, 1 << 20), (8192, 20_000)])
-def test_choosing_keys_stays_within_its_scratch(triton_ops, tokens, length):
+def test_choosing_keys_stays_within_its_scratch(tokens, length):
     for launch in record_a_layer(tokens, length):
         if launch.name.startswith("top_k") and launch.args[1] is None:
             scores, kept = launch.args[0].untyped_storage().nbytes(), launch.args[3].nbytes
             assert scores + 3 * kept <= INDEXER_SCRATCH_BYTES  # values and origins of two rounds
 
 
-_COUNT_VARIANTS = """
-from glm_server.kernels.triton.runtime.precompile import variants_of
-from tests.kernels.test_launches import record_a_layer
-def count(cases):
-    return len(variants_of([each for case in cases for each in record_a_layer(*case)], 120))
-warm = [(1 << power, 1 << 15) for power in range(15)]
-odd = [(3, 3), (17, 999), (100, 70001), (257, 257), (777, 1 << 20), (5001, 16385), (8191, 8191)]
-print(count(warm), count(warm + odd))
-"""
+def test_no_prompt_length_compiles_anything_that_powers_of_two_did_not():
+    def count(cases):
+        return len(variants_of([each for case in cases for each in record_a_layer(*case)], 120))
 
-
-def test_no_prompt_length_compiles_anything_that_powers_of_two_did_not(python):
-    warm, with_odd_lengths = python("-c", _COUNT_VARIANTS).split()
-    assert warm == with_odd_lengths
-
-
-_COMPILE = """
-import dataclasses, json, sys
-from glm_server.diagnostics.kernel_report.architectures import ARCHITECTURES
-from glm_server.diagnostics.kernel_report.catalogue import compile_all
-print(json.dumps([dataclasses.asdict(each) for each in compile_all(ARCHITECTURES[sys.argv[1]])]))
-"""
+    warm = [(1 << power, 1 << 15) for power in range(15)]
+    odd = (3, 3), (17, 999), (100, 70001), (257, 257), (777, 1 << 20), (5001, 16385), (8191, 8191)
+    assert count(warm) == count([*warm, *odd])
 
 
 _OTHER_CARDS = [pytest.param(arch, marks=pytest.mark.cards) for arch in ("sm_90", "sm_86")]
 
 
 @pytest.mark.parametrize("arch", [pytest.param("sm_120", marks=pytest.mark.slow), *_OTHER_CARDS])
-def test_every_kernel_fits_its_card(python, arch):
-    reports = json.loads(python("-c", _COMPILE, arch))
+def test_every_kernel_fits_its_card(arch):
+    reports = list(map(asdict, compile_all(ARCHITECTURES[arch])))
     for report in reports:
         assert report["shared_bytes"] <= ARCHITECTURES[arch].shared_bytes, report
         assert report["spill_bytes"] == 0, report

@@ -9,15 +9,16 @@ from tests.kernels import oracles
 from tests.kernels.oracles import TOLERANCE, assert_close, matrix_and_weights
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("tokens", "with_residual"), [(0, True), (3, True), (1, False), (9, True)])
-def test_add_norm_and_its_probe(ops, device, dtype, tokens, with_residual):
-    x, residual = torch.randn(2, tokens, 320, device=device).to(dtype)
-    weight, probe = torch.randn(320, device=device), torch.randn(37, 320, device=device)
-    normed, total, probed = ops.add_norm(x, residual if with_residual else None, weight, 0.1, probe)
+def test_add_norm_and_its_projection(ops, device, widest_dtype, tokens, with_residual):
+    x, residual = torch.randn(2, tokens, 320, device=device).to(widest_dtype)
+    weight, projection = torch.randn(320, device=device), torch.randn(37, 320, device=device)
+    normed, total, projected = ops.add_norm(
+        x, residual if with_residual else None, weight, 0.1, projection
+    )
     assert torch.equal(total, x + residual if with_residual else x)
-    assert_close(normed, oracles.rms_norm(total, weight, 0.1), TOLERANCE[dtype])
-    assert_close(probed, normed.cpu().double() @ probe.cpu().double().T, 1e-5)
+    assert_close(normed, oracles.rms_norm(total, weight, 0.1), TOLERANCE[x.dtype])
+    assert_close(projected, normed.cpu().double() @ projection.cpu().double().T, 1e-5)
 
 
 @pytest.mark.parametrize(
@@ -61,21 +62,21 @@ def test_split_latents(ops, device, cache_dtype):
 
 
 @pytest.mark.parametrize("tokens", [0, 3, 20, 300])
-def test_per_head(ops, device, exact_dtype, tokens):
+def test_per_head(ops, device, widest_dtype, tokens):
     stack, weights = matrix_and_weights(ops, "Q8_0", 3, 40, 192, device)
-    x = torch.randn(tokens, 3, 256, dtype=exact_dtype, device=device)[..., :192]
+    x = torch.randn(tokens, 3, 256, dtype=widest_dtype, device=device)[..., :192]
     expected = torch.einsum("thc,hrc->thr", x.cpu().double(), weights)
     assert_close(ops.per_head(x, stack), expected, TOLERANCE[x.dtype])
 
 
 @pytest.mark.parametrize(("tokens", "topk"), [(1, 1024), (2, 600), (2, 16), (9, 16)])
-def test_attend_rotates_merges_and_expands(ops, device, exact_dtype, tokens, topk):
+def test_attend_rotates_merges_and_expands(ops, device, widest_dtype, tokens, topk):
     stack, weights = matrix_and_weights(ops, "Q8_0", 2, 40, 512, device)
     cache, cos_sin = (
-        samples.random_latent_cache(99, exact_dtype, device),
+        samples.random_latent_cache(99, widest_dtype, device),
         samples.rope_table(99, device),
     )
-    query = torch.randn(tokens, 2, 576, dtype=exact_dtype, device=device)
+    query = torch.randn(tokens, 2, 576, dtype=widest_dtype, device=device)
     slots = torch.randint(99, (tokens, topk), dtype=torch.int32, device=device)
     slots[0, topk // 3 :] = -1  # some splits are empty
     positions = torch.randint(99, (tokens,), device=device)
@@ -84,5 +85,5 @@ def test_attend_rotates_merges_and_expands(ops, device, exact_dtype, tokens, top
     whole = torch.cat([query[..., :512].cpu().double(), turned], 2)
     attended = oracles.attention(whole, oracles.latent_rows(cache), slots, 0.1)
     assert_close(
-        result, torch.einsum("thc,hrc->thr", attended, weights), 2 * TOLERANCE[exact_dtype]
+        result, torch.einsum("thc,hrc->thr", attended, weights), 2 * TOLERANCE[widest_dtype]
     )

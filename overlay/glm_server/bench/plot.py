@@ -1,36 +1,21 @@
-"""A bar chart as SVG, so that the benchmark needs no plotting library."""
+"""A benchmark's ratios as a bar chart."""
 
 from __future__ import annotations
 
-import math
-from html import escape
+from collections.abc import Mapping
+from pathlib import Path
 
-_LABELS, _BARS, _ROW, _TOP = 400, 440, 18, 40
+from matplotlib.figure import Figure
 
 
-def bar_chart(title: str, bars: list[tuple[str, float]]) -> str:
-    """Ratios on a log scale: bars grow left or right from 1."""
-    logs = [math.log(ratio) for _, ratio in bars]
-    least, most = min(0, *logs), max(0.1, *logs)
-
-    def x(log: float) -> float:
-        return _LABELS + _BARS * (log - least) / (most - least)
-
-    width, height = _LABELS + _BARS + 70, _TOP + _ROW * len(bars) + 10
-    lines = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" width="{width}" '
-        'font-family="sans-serif" font-size="12">',
-        '<rect width="100%" height="100%" fill="white"/>',
-        f'<text x="10" y="22" font-size="15">{escape(title)} (log scale)</text>',
-    ]
-    for row, ((label, ratio), log) in enumerate(zip(bars, logs, strict=True)):
-        y, left, right = _TOP + _ROW * row, x(min(log, 0)), x(max(log, 0))
-        colour = "#2a7ab0" if ratio >= 1 else "#c8552d"
-        lines += [
-            f'<text x="{_LABELS - 8}" y="{y + 12}" text-anchor="end">{escape(label)}</text>',
-            f'<rect x="{left:.1f}" y="{y + 2}" width="{right - left:.1f}" '
-            f'height="13" fill="{colour}"/>',
-            f'<text x="{right + 5:.1f}" y="{y + 12}">{ratio:.2f}x</text>',
-        ]
-    lines += [f'<path d="M{x(0):.1f} {_TOP}V{height - 10}" stroke="black"/>', "</svg>", ""]
-    return "\n".join(lines)
+def save_bar_chart(file: Path, title: str, ratios: Mapping[str, float]) -> None:
+    """On a log scale, where bars grow left or right from 1."""
+    figure = Figure(figsize=(9, 1 + len(ratios) / 4))
+    axes = figure.subplots()
+    colours = ["tab:blue" if ratio >= 1 else "tab:orange" for ratio in ratios.values()]
+    bars = axes.barh(list(ratios), [ratio - 1 for ratio in ratios.values()], left=1, color=colours)
+    axes.bar_label(bars, [f"{ratio:.2f}x" for ratio in ratios.values()], padding=3)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.use_sticky_edges = False
+    axes.set(title=title, xscale="log", xmargin=0.15, ylim=(len(ratios) - 0.4, -0.6))
+    figure.savefig(file, bbox_inches="tight")

@@ -35,7 +35,10 @@ def bench_kernels(
 
     from glm_server.bench.kernels.run import run_benchmark
     from glm_server.bench.kernels.tune import tune_tiles
+    from glm_server.bench.plot import save_bar_chart
 
     if tune:
         tune_tiles(tune, ranks)
-    run_benchmark(ranks, out)
+    report = run_benchmark(ranks, out)
+    if out:
+        save_bar_chart(out / "kernels.svg", *report.chart())

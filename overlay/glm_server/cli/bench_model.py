@@ -86,9 +86,12 @@ def bench_model(
     batches, prompt = batch or ((1, 4) if toy else BATCHES), prompt or (128 if toy else PROMPT)
 
     from glm_server.bench.model.run import run_benchmark
+    from glm_server.bench.plot import save_bar_chart
 
     work = BenchSettings(mix.upper(), tp, layers, batches, contexts, prompt, shards=cache_shards)
     if expert_ram:
         size = parse_bytes(expert_ram, "--expert-ram")
         work = replace(work, layers=layers or 8, expert_ram=size, expert_slots=expert_slots)
-    run_benchmark(replace(work, llama_cpp=llama_cpp, scratch=scratch, out=out, toy=toy))
+    report = run_benchmark(replace(work, llama_cpp=llama_cpp, scratch=scratch, out=out, toy=toy))
+    if out and report.results:
+        save_bar_chart(out / "model.svg", *report.chart())

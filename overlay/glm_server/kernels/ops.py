@@ -18,7 +18,7 @@ Kind = Literal["triton", "torch"]
 
 
 class Ops(Protocol):
-    """T counts tokens and may be 0. Activations are bf16, fp16 or fp32; fp32 stays fp32."""
+    """T counts tokens and may be 0. Activations are bf16; the reference also takes fp32."""
 
     def allocate(
         self, quant: QuantType, stack: int, rows: int, columns: int, device: torch.device | str
@@ -49,11 +49,11 @@ class Ops(Protocol):
         residual: Tensor | None,
         weight: Tensor,
         eps: float,
-        probe: Tensor | None = None,
+        projection: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The RMS norm of x + residual; that sum; and the norm times `probe`'s transpose.
+        """The RMS norm of x + residual; that sum; and the norm times `projection`'s transpose.
 
-        `probe` and its product are fp32, since they feed a top-k that rounding would flip.
+        `projection` and its product are fp32, since they feed a top-k that rounding would flip.
         """
 
     def route(self, logits: Tensor, bias: Tensor, rule: RoutingRule) -> tuple[Tensor, Tensor]:
@@ -88,9 +88,10 @@ class Ops(Protocol):
     ) -> tuple[Tensor, Tensor]:
         """Looks the experts up. A token whose cache slot is 0 is padding, and asks for none.
 
-        If it `evicts`, the missing ones take the least recently used slots that this step does not
-        need, lowest ids first. Returns the ids as slots; or if it `spills`, as places in the spare.
-        Then come three lists of copies (see `slot_table`), each a count and then (from, to) pairs.
+        With `evicts`, missing experts take the least recently used slots that this step does not
+        need, lowest ids first. Returns the ids as slots, or with `spills` as indices into the
+        staging buffer. Also returns three lists of copies (see `slot_table`), each a count and
+        then (from, to) pairs.
         """
 
     def copy_experts(
@@ -188,7 +189,6 @@ class Ops(Protocol):
 
 @functools.cache
 def load_ops(kind: Kind) -> Ops:
-    """Triton is interpreted if TRITON_INTERPRET=1 was set before its first import."""
     if kind == "torch":
         from glm_server.kernels import reference
 

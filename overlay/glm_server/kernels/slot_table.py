@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-# The lists of copies that `admit_experts` returns. The spare has room for every expert.
+# The lists of copies that `admit_experts` returns. A staging buffer has room for all experts.
 RAM_TO_SLOTS, RAM_TO_STAGING, SLOTS_TO_STAGING = range(3)
 
 

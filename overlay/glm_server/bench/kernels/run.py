@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import json
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import torch
 import triton
 
 from glm_server.base.errors import Refusal
-from glm_server.bench.kernels.peers import Peers, find_peers
+from glm_server.bench.kernels.peers import find_peers
 from glm_server.bench.kernels.workloads import Bench, Workload
-from glm_server.bench.plot import bar_chart
+from glm_server.bench.output import make_folder
 from glm_server.bench.timing import ceilings, microseconds
 from glm_server.kernels.triton.runtime.launch import recording, target_of
 from glm_server.kernels.triton.runtime.precompile import compile_ahead
@@ -32,29 +32,47 @@ class Result:
     error: float
 
 
+@dataclass(frozen=True)
+class Report:
+    machine: dict[str, str | float]
+    results: list[Result] = field(default_factory=list)
+
+    def save(self, out: Path) -> None:
+        report = self.machine | {"results": [asdict(result) for result in self.results]}
+        (out / "kernels.json").write_text(json.dumps(report, indent=1) + "\n")
+
+    def chart(self) -> tuple[str, dict[str, float]]:
+        """Its title, and the ratio that each bar shows."""
+        labelled = {f"{it.name}, {it.tokens} tokens": it for it in self.results}
+        bars = {
+            name: it.speedups["sglang"] for name, it in labelled.items() if "sglang" in it.speedups
+        }
+        peer = "sglang's kernels" if bars else "a copy of the same bytes"
+        bars = bars or {name: it.share_of_copy_bandwidth for name, it in labelled.items()}
+        return f"Speed relative to {peer}, {self.machine['card']}", bars
+
+
 def run_benchmark(
     ranks: Sequence[int],
     out: Path | None = None,
     gguf_library: Path | None = None,
     sparse_mla_file: Path | None = None,
-) -> list[Result]:
-    """`ranks` are tensor-parallel sizes. Under the interpreter it runs toy sizes instead."""
+) -> Report:
+    """`ranks` are tensor-parallel sizes."""
     device = bench_device()
     if out:
         make_folder(out)
     target = target_of(device)
-    peers = Peers() if target.interpreted else find_peers(gguf_library, sparse_mla_file)
-    bench = Bench(device, peers)
+    bench = Bench(device, find_peers(gguf_library, sparse_mla_file))
 
     def suite() -> Iterator[Workload]:
         seen = set()
-        for workload in bench.toy_suite() if target.interpreted else _each_rank(bench, ranks):
+        for workload in itertools.chain.from_iterable(map(bench.suite, ranks)):
             if (workload.name, workload.tokens) not in seen:
                 seen.add((workload.name, workload.tokens))
                 yield workload
 
-    if not target.interpreted:
-        _compile_for(suite, device)
+    _compile_for(suite, device)
     limits = ceilings(device)
     print(
         f"{target.name}, torch {torch.__version__}, Triton {triton.__version__}: copy "
@@ -62,37 +80,24 @@ def run_benchmark(
     )
     print(f"{'':44}{'tokens':>7}{'us':>10}{'of copy':>9}{'x sglang':>10}{'x cuBLAS':>10}")
     torch.manual_seed(0)
-    machine = {"card": target.name, "torch": torch.__version__, "triton": triton.__version__}
-    results = []
+    machine: dict[str, str | float] = {
+        "card": target.name,
+        "torch": torch.__version__,
+        "triton": triton.__version__,
+    }
+    report = Report(machine | limits)
     for workload in suite():
-        results.append(_measure(workload, device, limits["copy_gb_per_s"]))
-        print(_line(results[-1]), flush=True)
+        report.results.append(result := _measure(workload, device, limits["copy_gb_per_s"]))
+        print(_line(result), flush=True)
         if out:
-            _write(out, machine | limits, results)
-    return results
-
-
-def make_folder(out: Path) -> None:
-    """Before the timings, so that none is lost."""
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=out).close()
-    except OSError as error:
-        raise Refusal(out, f"cannot be written: {error.strerror}", "choose another --out") from None
+            report.save(out)
+    return report
 
 
 def bench_device() -> torch.device:
-    if triton.knobs.runtime.interpret:
-        return torch.device("cpu")
     if not torch.cuda.is_available():
-        remedy = "run it on the GPU host; TRITON_INTERPRET=1 runs toy sizes here"
-        raise Refusal("bench kernels", "there is no CUDA device", remedy)
+        raise Refusal("bench kernels", "there is no CUDA device", "run it on the GPU host")
     return torch.device("cuda", torch.cuda.current_device())
-
-
-def _each_rank(bench: Bench, ranks: Sequence[int]) -> Iterator[Workload]:
-    for tp in ranks:
-        yield from bench.suite(tp)
 
 
 def _compile_for(suite: Callable[[], Iterable[Workload]], device: torch.device) -> None:
@@ -122,18 +127,3 @@ def _line(result: Result) -> str:
         f"{result.share_of_copy_bandwidth:9.0%}"
         + "".join(f"{ratio:10.2f}" if ratio else f"{'':10}" for ratio in ratios)
     )
-
-
-def _write(out: Path, machine: dict[str, str | float], results: list[Result]) -> None:
-    report = machine | {"results": [asdict(result) for result in results]}
-    (out / "kernels.json").write_text(json.dumps(report, indent=1) + "\n")
-    bars = [
-        (f"{result.name}, {result.tokens} tokens", result.speedups["sglang"])
-        for result in results
-        if "sglang" in result.speedups
-    ]
-    title = f"Speed relative to sglang's kernels, {machine['card']}"
-    if not bars:
-        bars = [(f"{r.name}, {r.tokens} tokens", r.share_of_copy_bandwidth) for r in results]
-        title = f"Speed relative to a copy of the same bytes, {machine['card']}"
-    (out / "kernels.svg").write_text(bar_chart(title, bars))

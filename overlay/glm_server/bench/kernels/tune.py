@@ -8,16 +8,15 @@ from dataclasses import replace
 
 from triton.runtime.errors import OutOfResources
 
-from glm_server.base.errors import Refusal
 from glm_server.bench.kernels.run import MOST_ERROR, bench_device
 from glm_server.bench.kernels.workloads import Bench, Workload
 from glm_server.bench.timing import microseconds
+from glm_server.checkpoint import full_size
 from glm_server.checkpoint.quant_types import QUANT_TYPES
-from glm_server.kernels import shapes
 from glm_server.kernels.triton.matmul import tuned_tiles
 from glm_server.kernels.triton.matmul.tile import Tile
 from glm_server.kernels.triton.matmul.tile_table import fitted
-from glm_server.kernels.triton.matmul.tuned_tiles import Choices, Work
+from glm_server.kernels.triton.matmul.tuned_tiles import Choices, Matmul
 from glm_server.kernels.triton.quant.formats import format_of
 from glm_server.kernels.triton.runtime.launch import recording, target_of
 from glm_server.kernels.triton.runtime.precompile import compile_ahead
@@ -30,14 +29,12 @@ _WORTH_KEEPING = 0.97  # of the table's time; anything closer is noise
 def tune_tiles(types: Sequence[str], ranks: Sequence[int]) -> None:
     device = bench_device()
     target = target_of(device)
-    if target.interpreted:
-        raise Refusal("--tune", "the interpreter's timings mean nothing", "run it on the GPU host")
     workloads = functools.partial(_workloads, Bench(device), types, ranks)
     with recording(target) as launches:
         for workload in workloads():
-            for work, tile in _asked_by(workload):
-                for candidate in candidates(work, tile):
-                    with tuned_tiles.trying({work.key: candidate}):
+            for matmul, tile in _asked_by(workload):
+                for candidate in candidates(matmul, tile):
+                    with tuned_tiles.trying({matmul.key: candidate}):
                         workload.calls[0]()
     compile_ahead(launches, target.capability)
     chosen: Choices = {}
@@ -48,13 +45,13 @@ def tune_tiles(types: Sequence[str], ranks: Sequence[int]) -> None:
 
 
 def _workloads(bench: Bench, types: Sequence[str], ranks: Sequence[int]) -> Iterator[Workload]:
-    layers = {shape: name for tp in ranks for name, shape in shapes.dense_layers(tp).items()}
+    layers = {shape: name for tp in ranks for name, shape in full_size.dense_layers(tp).items()}
     for kind in types:
         for (rows, columns), layer in layers.items():
             yield from bench.dense(layer, kind, rows, columns, _DENSE_TOKENS)
         for tp in ranks:
-            if (width := shapes.EXPERT_WIDTH // tp) % QUANT_TYPES[kind].block_weights == 0:
-                sizes = shapes.EXPERTS, width, shapes.HIDDEN
+            if (width := full_size.EXPERT_WIDTH // tp) % QUANT_TYPES[kind].block_weights == 0:
+                sizes = full_size.EXPERTS, width, full_size.HIDDEN
                 yield from bench.experts((kind, kind), *sizes, _EXPERT_TOKENS)
 
 
@@ -69,45 +66,47 @@ def fastest(workload: Workload, time: Callable[[Workload], float]) -> Choices:
     chosen: Choices = {}
     with tuned_tiles.trying({}):
         best = time(workload)
-    for work, tile in _asked_by(workload):
+    for matmul, tile in _asked_by(workload):
         before = best
-        for candidate in candidates(work, tile):
-            with tuned_tiles.trying(chosen | {work.key: candidate}):
+        for candidate in candidates(matmul, tile):
+            with tuned_tiles.trying(chosen | {matmul.key: candidate}):
                 try:
                     took = time(workload)
                 except (OutOfResources, RuntimeError) as error:
-                    print(f"{work.key}: {candidate} cannot be launched: {error}")
+                    print(f"{matmul.key}: {candidate} cannot be launched: {error}")
                     continue
                 if took < min(best, _WORTH_KEEPING * before) and workload.error() <= MOST_ERROR:
-                    best, chosen[work.key] = took, candidate
-        if work.key in chosen:
-            print(f"{work.key}: {tile} -> {chosen[work.key]}, {before:.1f} -> {best:.1f} us")
+                    best, chosen[matmul.key] = took, candidate
+        if matmul.key in chosen:
+            print(f"{matmul.key}: {tile} -> {chosen[matmul.key]}, {before:.1f} -> {best:.1f} us")
     return chosen
 
 
-def candidates(work: Work, tile: Tile | None) -> list[Tile | None]:
-    """Grouped experts' down takes the tokens of their gate and up, since they share one sorting."""
-    if work.kind == "route_down":
+def candidates(matmul: Matmul, tile: Tile | None) -> list[Tile | None]:
+    """For grouped experts, down keeps the tokens of gate and up, as they use the same batches."""
+    if matmul.kind == "route_down":
         tiles = [Tile(8, 8, repeats=r, unroll=u) for r in (1, 2) for u in (2, 4)]
     else:
-        tokens = tile.tokens if tile and work.kind != "dense" else min(32, max(8, work.size))
+        tokens = tile.tokens if tile and matmul.kind != "dense" else min(32, max(8, matmul.size))
         tiles = [Tile(tokens, 4, repeats=r, stages=s) for r in (1, 2) for s in (3, 4)]
-        if work.kind == "group_down":
+        if matmul.kind == "group_down":
             tiles = [replace(each, blocks=count) for each in tiles for count in (4, 8)]
             tiles.append(Tile(tokens, 4, repeats=2, unroll=2))
-        elif work.kind == "dense" or tokens == 8:
+        elif matmul.kind == "dense" or tokens == 8:
             tiles += [Tile(tokens, w, True, unroll=u) for w in (4, 8) for u in (1, 2, 3)]
             tiles += [Tile(tokens, w, True, repeats=2) for w in (4, 8)]
-    if work.kind == "dense" and 8 < work.size <= 64:
-        tiles += [Tile(work.size, 4, repeats=r, stages=4, shares=n) for r in (1, 2) for n in (4, 8)]
-    if work.kind == "group_up" and work.size >= 64 * work.parts[0].stack:
+    if matmul.kind == "dense" and 8 < matmul.size <= 64:
+        tiles += [
+            Tile(matmul.size, 4, repeats=r, stages=4, split_k=n) for r in (1, 2) for n in (4, 8)
+        ]
+    if matmul.kind == "group_up" and matmul.size >= 64 * matmul.parts[0].stack:
         tiles += [Tile(64, warps, stages=3) for warps in (4, 8)]
-    if tile and tile.stages == 1 and not work.kind.startswith("group"):
+    if tile and tile.stages == 1 and not matmul.kind.startswith("group"):
         tiles += [replace(tile, ahead=size) for size in (16, 64)]
-    if tile and work.kind != "dense" and (packing := format_of(work.parts[0].quant)).grid_words:
+    if tile and matmul.kind != "dense" and (packing := format_of(matmul.parts[0].quant)).grid_words:
         tiles.append(replace(tile, shared_grid=True))
         tiles += [replace(tile, wide_grid=True)] * (packing.gain != 1)
-    others: list[Tile | None] = [fitted(each, work.kind, work.parts) for each in tiles]
-    if work.kind == "dense" and work.size >= 32:
+    others: list[Tile | None] = [fitted(each, matmul.kind, matmul.parts) for each in tiles]
+    if matmul.kind == "dense" and matmul.size >= 32:
         others.append(None)
     return [each for each in dict.fromkeys(others) if each != tile]

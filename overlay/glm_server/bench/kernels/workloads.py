@@ -13,9 +13,10 @@ from torch.nn.functional import silu
 from glm_server.bench.kernels import peers
 from glm_server.bench.kernels.peers import Peers
 from glm_server.bench.timing import Call, copies_to_leave_cache
+from glm_server.checkpoint import full_size
 from glm_server.checkpoint.dimensions import INDEX_DIM, INDEX_HEADS, LATENT, ROPE
 from glm_server.checkpoint.quant_types import QUANT_TYPES
-from glm_server.kernels import reference, samples, shapes
+from glm_server.kernels import reference, samples
 from glm_server.kernels import triton as ops
 from glm_server.kernels.matrix import PackedMatrix
 from glm_server.planning.geometry import PAGE
@@ -27,7 +28,7 @@ _EXPERT_TYPES = ("Q4_K", "Q5_K"), ("IQ2_XXS", "IQ3_XXS")
 class Workload:
     name: str
     tokens: int
-    calls: list[Call]  # ours, each on other memory
+    calls: list[Call]  # ours, each on its own copy of the data, to miss L2
     error: Callable[[], float]  # of the first call's result
     least_bytes: int  # that any implementation must read
     peers: Callable[[], dict[str, list[Call]]] = field(default=dict)
@@ -39,25 +40,20 @@ class Bench:
     peers: Peers = field(default_factory=Peers)
 
     def suite(self, tp: int) -> Iterator[Workload]:
-        for layer, (rows, columns) in shapes.dense_layers(tp).items():
+        for layer, (rows, columns) in full_size.dense_layers(tp).items():
             sizes = (1, 32) if layer == "head" else (1, 32, 2048)
             yield from self.dense(layer, "Q8_0", rows, columns, sizes)
-        width = shapes.EXPERT_WIDTH // tp
+        width = full_size.EXPERT_WIDTH // tp
         for types in _EXPERT_TYPES:
             yield from self.experts(
-                types, shapes.EXPERTS, width, shapes.HIDDEN, (1, 32, 2048, 4096)
+                types, full_size.EXPERTS, width, full_size.HIDDEN, (1, 32, 2048, 4096)
             )
         for dtype in torch.bfloat16, torch.uint8:
-            yield from self.attention(dtype, shapes.HEADS // tp, shapes.TOPK, (1, 32, 128, 2048))
+            yield from self.attention(
+                dtype, full_size.HEADS // tp, full_size.TOPK, (1, 32, 128, 2048)
+            )
         for tokens, length in (1, 8192), (1, 131072), (32, 8192), (2048, 32768):
-            yield self.indexer(tokens, length, shapes.TOPK)
-
-    def toy_suite(self) -> Iterator[Workload]:
-        """Small enough for the interpreter; it shows that the benchmark works, and nothing else."""
-        yield from self.dense("toy", "Q8_0", (32,), 256, (1,))
-        yield from self.experts(_EXPERT_TYPES[0], 8, 256, 256, (1,))
-        yield from self.attention(torch.uint8, 8, 32, (1,))
-        yield self.indexer(1, 128, 32)
+            yield self.indexer(tokens, length, full_size.TOPK)
 
     def _normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, dtype=torch.bfloat16, device=self.device)
@@ -127,9 +123,9 @@ class Bench:
 
         for tokens in sizes:
             x = self._normal(tokens, hidden)
-            copies = copies_to_leave_cache(tokens * shapes.CHOICES * expert_bytes, self.device)
+            copies = copies_to_leave_cache(tokens * full_size.CHOICES * expert_bytes, self.device)
             routes = [
-                samples.random_routes(tokens, experts, shapes.CHOICES, self.device)
+                samples.random_routes(tokens, experts, full_size.CHOICES, self.device)
                 for _ in range(max(2, copies))
             ]
             chosen = sum(len(ids.cpu().unique()) for ids, _ in routes) / len(routes)
@@ -145,8 +141,10 @@ class Bench:
     def attention(
         self, dtype: torch.dtype, heads: int, topk: int, sizes: tuple[int, ...]
     ) -> Iterator[Workload]:
-        """Up to 256 tokens are requests with their own keys; more are one prompt of 16 top-k."""
-        cache = samples.random_latent_cache((512 if topk > 64 else 16) * topk, dtype, self.device)
+        """Up to 256 tokens are separate requests. More are one prompt, 16 times top-k long."""
+        cache = samples.random_latent_cache(
+            max(16, 2 * min(max(sizes), 256)) * topk, dtype, self.device
+        )
 
         def attend(query: Tensor, slots: Tensor) -> Tensor:
             return ops.sparse_attention(

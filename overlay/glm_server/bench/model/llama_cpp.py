@@ -12,9 +12,9 @@ from glm_server.bench.model.settings import Case
 
 PROGRAM = "llama-batched-bench"
 _STEPS = 32
-# Its default of 512 makes a mixture of experts read all of its weights four times as often.
+# llama.cpp's default of 512 makes a mixture of experts read all of its weights four times as often.
 _MICRO_BATCH = 2048
-# It has to prefill and hold every request's context, which takes too long beyond this.
+# llama.cpp must prefill every request's context, which takes too long beyond this.
 _MOST_CACHED_TOKENS = 128 * 8192
 
 
@@ -25,7 +25,7 @@ def time_llama_cpp(
     times = {}
     for context in sorted({case.context for case in cases}):
         batches = [c.batch for c in cases if c.context == context]
-        # Its own warm-up is 16 tokens, so the first run is repeated.
+        # llama.cpp's warm-up is 16 tokens, so the first run is repeated.
         runs = [1, *sorted({max(n, 1) for n in batches if n * context <= _MOST_CACHED_TOKENS})]
         for row in _run(folder / PROGRAM, file, context, runs, on_gpu, *flags)[1:]:
             times[Case(row["pl"], context)] = row["t_tg"] / row["tg"] * 1e6

@@ -83,7 +83,7 @@ def _timed(
     between: Callable[[], object],
     repeats: int,
 ) -> Offloaded:
-    steps.wall_time(between)  # waits for the card, which counts as it goes
+    steps.wall_time(between)  # waits for the card, which updates the hit counts
     before, times = ram.traffic(), []
     for _ in range(repeats):
         between()

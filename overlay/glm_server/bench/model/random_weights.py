@@ -17,7 +17,7 @@ from glm_server.kernels.matrix import PackedMatrix
 from glm_server.kernels.ops import Ops
 from glm_server.planning.placement import Placement, Slice
 
-# So many experts differ, and then they repeat. A token's experts still lie apart in memory.
+# Only this many experts get distinct weights, and the rest are copies, each in its own memory.
 _DISTINCT_EXPERTS = 16
 _WRITERS = 8
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from glm_server.bench.model.offloaded import HEADING, Offloaded
-from glm_server.bench.plot import bar_chart
 from glm_server.planning.sizes import format_bytes
 
 _SHOWN_KERNELS = 14
@@ -64,10 +63,13 @@ class Report:
         report = {"version": 1, **self.setup, "results": results, "skipped": self.skipped}
         report["offloaded"] = list(map(asdict, self.offloaded))
         (self.out / "model.json").write_text(json.dumps(report, indent=1) + "\n")
-        bars = [(each.case, ratio) for each in self.results if (ratio := each.speedups[1])]
+
+    def chart(self) -> tuple[str, dict[str, float]]:
+        """Its title, and the ratio that each bar shows."""
+        bars = {each.case: ratio for each in self.results if (ratio := each.speedups[1])}
         title = "A layer's speed relative to llama.cpp" if bars else "Share of copy bandwidth"
-        bars = bars or [(each.case, each.share_of_copy_bandwidth) for each in self.results]
-        (self.out / "model.svg").write_text(bar_chart(f"{title}: {self.title}", bars))
+        bars = bars or {each.case: each.share_of_copy_bandwidth for each in self.results}
+        return f"{title}: {self.title}", bars
 
     def show(self) -> None:
         print("\nEach kernel's share of a step:")

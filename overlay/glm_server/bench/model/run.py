@@ -12,7 +12,6 @@ import torch
 import triton
 
 from glm_server.base.errors import Refusal
-from glm_server.bench.kernels.run import make_folder
 from glm_server.bench.model import steps
 from glm_server.bench.model.llama_cpp import time_llama_cpp
 from glm_server.bench.model.offloaded import copy_rates, time_offloaded
@@ -21,6 +20,7 @@ from glm_server.bench.model.report import Report, Result
 from glm_server.bench.model.settings import BenchSettings
 from glm_server.bench.model.sparse_file import write_set
 from glm_server.bench.model.synthetic_gguf import SyntheticGguf, Table
+from glm_server.bench.output import make_folder
 from glm_server.bench.timing import ceilings
 from glm_server.checkpoint.model import GgufModel, open_model
 from glm_server.checkpoint.quant_types import QUANT_TYPES
@@ -32,7 +32,7 @@ from glm_server.planning.offload import Offload, offloaded_layers
 from glm_server.planning.sizes import GIB, format_bytes
 
 # Left free beside the weights: one layer's cache for 128 requests of 128K, and a step's workspace.
-_SPARE_BYTES = 30 * GIB
+_RESERVED_BYTES = 30 * GIB
 
 
 def run_benchmark(settings: BenchSettings) -> Report:
@@ -41,7 +41,7 @@ def run_benchmark(settings: BenchSettings) -> Report:
             "bench model", "there is no CUDA device", "run it on the GPU host, or add --toy"
         )
     device = torch.empty(0, device="cuda" if torch.cuda.is_available() else "cpu").device
-    synthetic = _blueprint(settings, device)
+    synthetic = _model_that_fits(settings, device)
     if settings.out:
         make_folder(settings.out)
     torch.manual_seed(0)
@@ -81,7 +81,7 @@ def run_benchmark(settings: BenchSettings) -> Report:
     return report
 
 
-def _blueprint(settings: BenchSettings, device: torch.device) -> SyntheticGguf:
+def _model_that_fits(settings: BenchSettings, device: torch.device) -> SyntheticGguf:
     """The whole model if it fits. Else only layers of experts, a quarter with an indexer."""
     whole = SyntheticGguf(settings.mix)
     if settings.toy:
@@ -94,7 +94,7 @@ def _blueprint(settings: BenchSettings, device: torch.device) -> SyntheticGguf:
     free = torch.cuda.mem_get_info(device)[0]
     # Splitting leaves a little of each layer on every rank.
     layer_bytes = _bytes_of(whole.layer(3)) // settings.tp + (32 << 20)
-    fitting = (free - min(_SPARE_BYTES, free // 2)) // layer_bytes
+    fitting = (free - min(_RESERVED_BYTES, free // 2)) // layer_bytes
     if settings.layers and settings.layers * layer_bytes > free - 8 * GIB:
         cause = f"they need {format_bytes(settings.layers * layer_bytes)}, and room to work"
         raise Refusal(f"--layers {settings.layers}", cause, "leave it out")
@@ -165,7 +165,7 @@ def _time_offloaded(
         report.offloaded.append(replace(row, resident_microseconds=resident[row.case]))
         report.save()
     del decoder
-    if settings.llama_cpp:  # it gets as many whole layers as our slots and spares would hold
+    if settings.llama_cpp:  # it gets as many whole layers as our experts' buffers would hold
         torch.cuda.empty_cache()
         on_cpu = max(len(sizes) - offload.card_bytes // max(sizes.values()), 0)
         flags = "--n-cpu-moe", str(report.setup.setdefault("n_cpu_moe", on_cpu))

@@ -40,7 +40,7 @@ def write_sparse(
 
 
 def write_set(synthetic: SyntheticGguf, folder: Path, longer: Path | None = None) -> Path:
-    """A shard a layer, so that a set can link to those of a `longer` one. Returns the first."""
+    """One file for each layer, so that a `longer` model's can be linked to. Returns the first."""
     tables = [{}, synthetic.ends(), *map(synthetic.layer, range(synthetic.layers))]
     counts = {"split.count": len(tables), "split.tensors.count": sum(map(len, tables))}
     paths = [folder / f"random-{n:05}-of-{len(tables):05}.gguf" for n in range(1, len(tables) + 1)]

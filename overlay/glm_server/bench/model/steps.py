@@ -33,7 +33,7 @@ _CACHE_BYTES_PER_TOKEN = latent_bytes(torch.bfloat16.itemsize) + index_key_bytes
 class Timing:
     microseconds: float
     least_bytes: int
-    peak_bytes: int | None = None  # the cache aside
+    peak_bytes: int | None = None  # without the cache
     kernel_shares: dict[str, float] = field(default_factory=dict)
 
 
@@ -74,7 +74,7 @@ def compile_for(decoder: Decoder, cases: list[Case], device: torch.device) -> No
 
 
 def fits(case: Case, device: torch.device) -> int:
-    """For how many layers there is room for a cache. Where that is few, a cache dwarfs L2."""
+    """How many layers' caches fit. If few do, each is far larger than L2, so reusing is fair."""
     if device.type != "cuda":
         return 1
     torch.cuda.empty_cache()
@@ -83,8 +83,8 @@ def fits(case: Case, device: torch.device) -> int:
 
 
 def time_case(decoder: Decoder, case: Case, device: torch.device, *depths: int) -> list[Timing]:
-    """Of the whole decoder, then of its first layers at each of `depths`."""
-    caches = max(fits(case, device), 1)  # kernels have been loaded since the case was admitted
+    """Times the whole decoder, and then only its first layers, for each of `depths`."""
+    caches = max(fits(case, device), 1)  # loading the kernels may have used up the margin
     cache = PagedCache(decoder, max(case.batch, 1), case.context, torch.bfloat16, device, caches)
     cache.fill_at_random()
     work = work_for(decoder, case, cache)
@@ -113,7 +113,7 @@ def _on_gpu(decoder: Decoder, case: Case, work: Work, timing: Timing, cache_byte
     else:
         run, result = eager, eager()
         microseconds = statistics.median(wall_time(eager) for _ in range(3))
-    if not torch.equal(result, expected):  # as for any NaN
+    if not torch.equal(result, expected):  # NaN fails this too
         raise Refusal(case, "a repeat gave other logits", "report it with `selftest`")
     shares = time_by_kernel(run, _launches(decoder, work))
     return replace(timing, microseconds=microseconds, peak_bytes=peak, kernel_shares=shares)

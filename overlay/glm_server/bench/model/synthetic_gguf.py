@@ -7,6 +7,8 @@ import string
 from dataclasses import dataclass, replace
 from typing import Any
 
+from glm_server.checkpoint import full_size
+
 Table = dict[str, tuple[tuple[int, ...], str]]
 _MERGES = 321_649
 
@@ -17,15 +19,15 @@ MIXES = {"IQ2_XXS": ("IQ2_XXS", "IQ3_XXS"), "Q4_K": ("Q4_K", "Q5_K")}
 @dataclass(frozen=True)
 class SyntheticGguf:
     mix: str = "IQ2_XXS"
-    layers: int = 78
-    dense_layers: int = 3
-    vocabulary: int = 154_880
-    hidden: int = 6144
-    heads: int = 64
-    query_latent: int = 2048
-    experts: int = 256
-    expert_width: int = 2048
-    topk: int = 2048
+    layers: int = full_size.LAYERS
+    dense_layers: int = full_size.DENSE_LAYERS
+    vocabulary: int = full_size.VOCABULARY
+    hidden: int = full_size.HIDDEN
+    heads: int = full_size.HEADS
+    query_latent: int = full_size.QUERY_LATENT
+    experts: int = full_size.EXPERTS
+    expert_width: int = full_size.EXPERT_WIDTH
+    topk: int = full_size.TOPK
 
     def as_toy(self) -> SyntheticGguf:
         sizes = {"hidden": 256, "heads": 8, "query_latent": 256, "experts": 16, "topk": 32}
@@ -58,7 +60,7 @@ class SyntheticGguf:
             "attention.indexer.top_k": self.topk,
             "attention.indexer.types": [self.runs_indexer(n) for n in range(self.layers)],
             "expert_count": self.experts,
-            "expert_used_count": 8,
+            "expert_used_count": full_size.CHOICES,
             "expert_shared_count": 1,
             "expert_feed_forward_length": self.expert_width,
             "expert_weights_scale": 2.5,

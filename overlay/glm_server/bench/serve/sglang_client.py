@@ -39,7 +39,7 @@ class _FreshPrompts:
 
     def __init__(self, turns: int, turn_tokens: int) -> None:
         self._turns, self._turn_tokens = turns, turn_tokens
-        self._stock_rows, self._stock_send = (
+        self._original_rows, self._original_send = (
             serving.get_dataset,
             serving.ASYNC_REQUEST_FUNCS["vllm"],
         )
@@ -53,7 +53,7 @@ class _FreshPrompts:
     def rows(self, args: Any, tokenizer: Any, *rest: Any) -> Any:
         args.cache_report = True
         if args.dataset_name != "random-ids":
-            return self._stock_rows(args, tokenizer, *rest)
+            return self._original_rows(args, tokenizer, *rest)
         if not isinstance(tokenizer, _ServersTokenizer):
             self._tokens = sorted(
                 set(range(tokenizer.vocab_size)) - set(tokenizer.added_tokens_decoder)
@@ -79,7 +79,7 @@ class _FreshPrompts:
             usage = {"stream_options": {"include_usage": True}}
             request = replace(request, extra_request_body=usage | request.extra_request_body)
         async with self._conversations[tuple(request.prompt[: serving.args.random_input_len])]:
-            return await self._stock_send(request, pbar)
+            return await self._original_send(request, pbar)
 
 
 def _read_usage(chunk: dict[str, Any], output: Any) -> None:
@@ -91,10 +91,10 @@ def _read_usage(chunk: dict[str, Any], output: Any) -> None:
 
 def main() -> None:
     turns, turn_tokens = int(sys.argv.pop(1)), int(sys.argv.pop(1))
-    stock_tokenizer = serving.get_tokenizer
+    original_tokenizer = serving.get_tokenizer
 
     def tokenizer(folder: str) -> Any:
-        return stock_tokenizer(folder) if folder else _ServersTokenizer(serving.args.base_url)
+        return original_tokenizer(folder) if folder else _ServersTokenizer(serving.args.base_url)
 
     serving.get_dataset, serving.get_tokenizer = _FreshPrompts(turns, turn_tokens).rows, tokenizer
     serving._extract_cache_from_sglext = _read_usage

@@ -9,13 +9,7 @@ from functools import partial
 import torch
 
 from glm_server.checkpoint.dimensions import INDEX_DIM, INDEX_HEADS, LATENT, ROPE
-from glm_server.checkpoint.quant_types import QUANT_TYPES, QuantType
-from glm_server.diagnostics.kernel_report.architectures import Architecture
-from glm_server.diagnostics.kernel_report.machine_code import KernelReport, report
-from glm_server.kernels import triton as ops
-from glm_server.kernels.matrix import PackedMatrix
-from glm_server.kernels.routing_rule import RoutingRule
-from glm_server.kernels.shapes import (
+from glm_server.checkpoint.full_size import (
     CHOICES,
     EXPERT_WIDTH,
     EXPERTS,
@@ -24,6 +18,12 @@ from glm_server.kernels.shapes import (
     TOPK,
     dense_layers,
 )
+from glm_server.checkpoint.quant_types import QUANT_TYPES, QuantType
+from glm_server.diagnostics.kernel_report.architectures import Architecture
+from glm_server.diagnostics.kernel_report.machine_code import KernelReport, report
+from glm_server.kernels import triton as ops
+from glm_server.kernels.matrix import PackedMatrix
+from glm_server.kernels.routing_rule import RoutingRule
 from glm_server.kernels.slot_table import SlotTable
 from glm_server.kernels.triton.runtime.launch import KernelLaunch, Target, recording
 from glm_server.kernels.triton.runtime.precompile import in_parallel, variants_of
@@ -159,8 +159,8 @@ def _norms() -> None:
     for tokens in _EVERY_SIZE:
         x = _new(tokens, HIDDEN)
         for residual in None, x:
-            for probe in None, _floats(INDEX_HEADS, HIDDEN), _floats(EXPERTS, HIDDEN):
-                ops.add_norm(x, residual, _floats(HIDDEN), 1e-5, probe)
+            for projection in None, _floats(INDEX_HEADS, HIDDEN), _floats(EXPERTS, HIDDEN):
+                ops.add_norm(x, residual, _floats(HIDDEN), 1e-5, projection)
     ops.prefetch(_floats(EXPERTS, HIDDEN))
     ops.route(_floats(1, EXPERTS), _floats(EXPERTS), RoutingRule(CHOICES))
 

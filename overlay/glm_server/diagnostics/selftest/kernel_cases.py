@@ -10,6 +10,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from glm_server.checkpoint import full_size
 from glm_server.checkpoint.dimensions import INDEX_DIM, INDEX_HEADS, LATENT, ROPE
 from glm_server.checkpoint.quant_types import QUANT_TYPES
 from glm_server.kernels import samples
@@ -39,12 +40,12 @@ class Case:
 
 @dataclass(frozen=True)
 class Sizes:
-    """Every device runs the same cases. The counts of tokens reach different kernels and tiles."""
+    """The counts of tokens are chosen to reach different kernels and tiles."""
 
-    hidden: int = 6144
+    hidden: int = full_size.HIDDEN
     expert_hidden: int = 1024  # in the cases that each type of weights gets
     experts: int = 16
-    topk: int = 2048
+    topk: int = full_size.TOPK
     expert_tokens: tuple[int, ...] = 1, 150
     layer_tokens: tuple[int, ...] = 1, 5, 13, 60, 600
     attention_tokens: tuple[int, ...] = 1, 5, 40, 600
@@ -52,15 +53,13 @@ class Sizes:
 
 
 CARD_SIZES = Sizes()
-# The interpreter would take an hour over a card's.
-SMALL_SIZES = Sizes(256, 256, 8, 32, (1, 9), (1, 2, 5, 9, 13), (1, 2, 5, 9), (5, 1, 3))
 
 
 def all_cases(device: torch.device, sizes: Sizes) -> Iterator[Case]:
     for name in QUANT_TYPES:
         yield from _type_cases(name, sizes, device)
-    yield from _layer_cases(("Q4_K", "Q4_K", "Q5_K"), torch.bfloat16, sizes, device)
-    yield from _layer_cases(("IQ2_XXS", "Q8_0", "IQ4_XS"), torch.float16, sizes, device)
+    yield from _layer_cases(("Q4_K", "Q4_K", "Q5_K"), sizes, device)
+    yield from _layer_cases(("IQ2_XXS", "Q8_0", "IQ4_XS"), sizes, device)
     for cache_dtype in (torch.bfloat16, torch.uint8):
         yield from _attention_cases(cache_dtype, sizes, device)
     yield from _indexer_cases(sizes, device)
@@ -118,11 +117,9 @@ def _type_cases(name: str, sizes: Sizes, device: torch.device) -> Iterator[Case]
         yield _experts_case(name, parts, x, 4, 2)
 
 
-def _layer_cases(
-    types: tuple[str, str, str], dtype: torch.dtype, sizes: Sizes, device: torch.device
-) -> Iterator[Case]:
+def _layer_cases(types: tuple[str, str, str], sizes: Sizes, device: torch.device) -> Iterator[Case]:
     hidden, experts = sizes.hidden, sizes.experts
-    name = f"{'/'.join(types)} {str(dtype).removeprefix('torch.')}"
+    name = "/".join(types)
     shapes = list(zip(types, (256, 256, hidden), (hidden, hidden, 256), strict=True))
     routed = [_weights(kind, experts, rows, columns, device) for kind, rows, columns in shapes]
     gate, up, down = (_weights(kind, 1, rows, columns, device) for kind, rows, columns in shapes)
@@ -132,7 +129,7 @@ def _layer_cases(
         return ops.linear(x, [gate(ops), up(ops)])
 
     for tokens in sizes.layer_tokens:
-        x = torch.empty(tokens, hidden, dtype=dtype, device=device)
+        x = torch.empty(tokens, hidden, dtype=torch.bfloat16, device=device)
         yield _experts_case(name, [*routed, up, gate, down], x, experts, 8)
         for kind, run, tolerance in (
             ("linear", linear, _MATMUL),
@@ -253,15 +250,15 @@ def _indexer_cases(sizes: Sizes, device: torch.device) -> Iterator[Case]:
 
 def _norm_cases(sizes: Sizes, device: torch.device) -> Iterator[Case]:
     hidden = sizes.hidden
-    weight, probe = torch.randn(hidden, device=device), torch.randn(256, hidden, device=device)
+    weight, projection = torch.randn(hidden, device=device), torch.randn(256, hidden, device=device)
 
     def pair(tokens: int) -> tuple[Tensor, ...]:
         return torch.randn(2, tokens, hidden, device=device).bfloat16().unbind()
 
     def norm(ops: Ops, x: Tensor, residual: Tensor) -> Tensor:
-        normed, total, probed = ops.add_norm(x, residual, weight, 1e-5, probe)
-        assert probed is not None
-        return torch.cat([normed, total, probed * hidden**-0.5], dim=1)
+        normed, total, projected = ops.add_norm(x, residual, weight, 1e-5, projection)
+        assert projected is not None
+        return torch.cat([normed, total, projected * hidden**-0.5], dim=1)
 
     for tokens in sizes.attention_tokens:
         yield Case(f"add_norm, {tokens} tokens", functools.partial(pair, tokens), norm, _NEAR_TIES)
@@ -296,13 +293,15 @@ def _slot_cases(device: torch.device) -> Iterator[Case]:
     def fetch(ops: Ops, steps: Tensor) -> Tensor:
         for field, empty in (table.slot_of, -1), (table.expert_in, -1), (table.used_at, 0):
             field.fill_(empty)
-        slots, spare = (
+        slots, staging = (
             torch.zeros(n * sum(sizes), dtype=torch.uint8, device=device) for n in (5, 32)
         )
         for ids in steps:
             _, copies = ops.admit_experts(ids, ids[:, 0].long(), table, True, True)
-            for listed, *ends in zip(copies, (ram, ram, slots), (slots, spare, spare), strict=True):
+            for listed, *ends in zip(
+                copies, (ram, ram, slots), (slots, staging, staging), strict=True
+            ):
                 ops.copy_experts(listed, ends[0], ends[1], sizes)
-        return torch.cat([slots, spare]).float()
+        return torch.cat([slots, staging]).float()
 
     yield Case("admit_experts and copy_experts", steps, fetch, 0)

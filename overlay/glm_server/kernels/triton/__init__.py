@@ -1,8 +1,7 @@
-"""`Ops` in Triton: compiled on a GPU, interpreted on a CPU."""
+"""`Ops` in Triton. Each op's folder has its host code, its kernels and its choice of tiles."""
 
 from glm_server.kernels.triton.attention.cache_writes import (
     split_latents,
-    store_index_keys,
     store_latent,
 )
 from glm_server.kernels.triton.attention.shard_rows import shard_rows_of
@@ -12,6 +11,7 @@ from glm_server.kernels.triton.attention.sparse import (
     merge_heads,
     sparse_attention,
 )
+from glm_server.kernels.triton.indexer.key_cache import store_index_keys
 from glm_server.kernels.triton.indexer.selection import locate, select_keys
 from glm_server.kernels.triton.matmul.dense import gated_mlp, linear, per_head
 from glm_server.kernels.triton.moe.expert_slots import admit_experts, copy_experts

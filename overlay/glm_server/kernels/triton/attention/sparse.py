@@ -16,10 +16,16 @@ from glm_server.kernels.triton.attention.sparse_kernels import (
     sparse_attention_kernel,
 )
 from glm_server.kernels.triton.matmul.dense import merged_per_head, per_head
-from glm_server.kernels.triton.runtime.launch import Target, launch, rows_of, target_of
+from glm_server.kernels.triton.runtime.launch import (
+    Target,
+    contiguous_rows,
+    launch,
+    require_bf16,
+    target_of,
+)
 
 _MOST_SPLITS = 64
-# Up to here each token decodes the value matrices for itself, which saves the merge's launch.
+# With this few tokens, the merge is fused into `v_b`, though each token then decodes it again.
 _MOST_FUSED_TOKENS, _MOST_FUSED_SPLITS = 8, 32
 
 
@@ -28,12 +34,10 @@ class AttentionTile:
     keys: int
     heads: int
     stages: int
-    programs_per_multiprocessor: int  # what splitting a few tokens' keys aims at
+    programs_per_multiprocessor: int  # with few tokens, the keys are split to reach this many
 
 
 def tile_for(target: Target, fp8: bool, heads: int) -> AttentionTile:
-    if target.interpreted:
-        return AttentionTile(256, 8 if heads <= 8 else 16, 1, 4)
     if heads <= 8:
         return AttentionTile(32 if fp8 else 16, 8, 3, 2)
     if not target.has_fp8:  # before SM89, 32 keys by 16 heads run out of registers
@@ -75,7 +79,9 @@ def attend_partial(
     scale: float,
 ) -> tuple[Tensor, Tensor]:
     rope = cos_sin, positions.contiguous()
-    parts, log_sums = _in_splits(q_latent, q_rope, rope, cache, slots, scale, False, weighed=True)
+    parts, log_sums = _in_splits(
+        q_latent, q_rope, rope, cache, slots, scale, False, with_log_sums=True
+    )
     assert log_sums is not None
     if log_sums.shape[2] == 1:
         return parts[:, :, 0], log_sums[:, :, 0]
@@ -98,31 +104,38 @@ def _in_splits(
     slots: Tensor,
     scale: float,
     fused: bool,
-    weighed: bool = False,
+    with_log_sums: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """Attention over each share of the keys, [T, H, splits, 512], and the log of its weight."""
+    """Attention over each split of the keys, [T, H, splits, 512], and its log-sum-exp."""
+    require_bf16(q_latent)
     (tokens, heads, _), topk = q_latent.shape, slots.shape[1]
-    target, q_latent, q_rope = target_of(cache.device), rows_of(q_latent), rows_of(q_rope)
+    target, q_latent, q_rope = (
+        target_of(cache.device),
+        contiguous_rows(q_latent),
+        contiguous_rows(q_rope),
+    )
     tile = tile_for(target, cache.dtype == torch.uint8, min(heads, 8) if fused else heads)
     programs = tokens * triton.cdiv(heads, tile.heads)
     keys = min(tile.keys, max(16, triton.next_power_of_2(topk)))
     wanted = tile.programs_per_multiprocessor * target.multiprocessors // max(programs, 1)
     most = _MOST_FUSED_SPLITS if fused else _MOST_SPLITS
-    share = keys * triton.cdiv(topk, keys * max(1, min(wanted, most)))
-    splits = triton.cdiv(topk, share)
+    keys_per_split = keys * triton.cdiv(topk, keys * max(1, min(wanted, most)))
+    splits = triton.cdiv(topk, keys_per_split)
     dtype = q_latent.dtype if fused or splits == 1 else torch.float32
     parts = q_latent.new_empty(tokens, heads, splits, LATENT, dtype=dtype)
-    weighed = weighed or splits > 1
-    log_sums = parts.new_empty(tokens, heads, splits, dtype=torch.float32) if weighed else None
+    with_log_sums = with_log_sums or splits > 1
+    log_sums = (
+        parts.new_empty(tokens, heads, splits, dtype=torch.float32) if with_log_sums else None
+    )
     launch(
         sparse_attention_kernel,
         (programs * splits,),
         *(q_latent, q_rope, *rope, cache, slots.contiguous(), parts, log_sums),
         *(*q_latent.stride()[:2], *q_rope.stride()[:2], cache.stride(0)),
-        *(scale * math.log2(math.e), splits, share),
+        *(scale * math.log2(math.e), splits, keys_per_split),
         HEADS=heads,
         TOPK=topk,
-        SOME_HEADS=tile.heads,
+        BLOCK_HEADS=tile.heads,
         KEYS=keys,
         NATIVE_FP8=target.has_fp8,
         num_warps=4,
@@ -138,7 +151,7 @@ def _merged(
         return parts[:, :, 0]
     tokens, heads, splits = log_sums.shape
     out = parts.new_empty(tokens, heads, LATENT, dtype=dtype)
-    width = LATENT if target_of(out.device).interpreted else 128
+    width = 128
     grid, most = (tokens * heads, LATENT // width), 16 if splits <= 16 else _MOST_SPLITS
     launch(merge_splits_kernel, grid, parts, log_sums, out, totals, splits, MOST=most, WIDTH=width)
     return out

@@ -1,7 +1,7 @@
 """Exact top-k of a few long rows, each spread over many programs.
 
 Four launches find the k-th score, a byte at a time, by counting; a fifth writes the positions.
-A tournament has fewer launches, but leaves each of its segments to one multiprocessor.
+The tournament in `top_k.py` has fewer launches, but with few rows it leaves most SMs idle.
 """
 
 from __future__ import annotations
@@ -11,13 +11,13 @@ import triton.language as tl
 from torch import Tensor
 
 from glm_server.kernels.triton.runtime.dependent_launch import await_inputs
-from glm_server.kernels.triton.runtime.launch import launch, target_of
-from glm_server.kernels.triton.runtime.primitives import inline, load_ranks, power_of_2
+from glm_server.kernels.triton.runtime.launch import launch
+from glm_server.kernels.triton.runtime.primitives import load_sort_keys, power_of_2
 
 
 def radix_top_k(scores: Tensor, positions: Tensor, selection: Tensor) -> None:
     rows, topk = selection.shape
-    programs = 4 if target_of(scores.device).interpreted else 32
+    programs = 32
     counts = selection.new_empty(rows, 4, programs, 256)
     states = selection.new_empty(rows, 4, 2 * programs)
     for known in range(5):
@@ -33,13 +33,13 @@ def radix_top_k(scores: Tensor, positions: Tensor, selection: Tensor) -> None:
         )
 
 
-@inline
-def _ranks(scores: tl.tensor, place: tl.tensor, end: tl.tensor) -> tl.tensor:
+@triton.jit
+def _sort_keys(scores: tl.tensor, place: tl.tensor, end: tl.tensor) -> tl.tensor:
     """uint32, in the order of the scores."""
-    return load_ranks(scores + place, place < end).to(tl.uint32, bitcast=True) ^ 0x80000000
+    return load_sort_keys(scores + place, place < end).to(tl.uint32, bitcast=True) ^ 0x80000000
 
 
-@inline
+@triton.jit
 def _settle_byte(
     counts: tl.tensor,
     states: tl.tensor,
@@ -47,7 +47,7 @@ def _settle_byte(
     KNOWN: tl.constexpr,
     PROGRAMS: tl.constexpr,
 ) -> tl.tuple:
-    """The k-th rank's first KNOWN bytes, and how many of each program's exceed and equal them."""
+    """The k-th key's first KNOWN bytes, and each program's count of keys above and equal."""
     program, byte = tl.arange(0, PROGRAMS), tl.arange(0, 256)
     found = tl.load(counts + ((KNOWN - 1) * PROGRAMS + program[:, None]) * 256 + byte[None, :])
     prefix, above = tl.full([], 0, tl.int32), tl.full([PROGRAMS], 0, tl.int32)
@@ -85,8 +85,8 @@ def radix_top_k_kernel(
     scores, selection = scores + row * width, selection + row * TOPK
     counts, states = counts + row * 4 * PROGRAMS * 256, states + row * 8 * PROGRAMS
     length = tl.load(positions + row).to(tl.int32) + 1
-    share = (length + 16 * PROGRAMS - 1) // (16 * PROGRAMS) * 16
-    start, end = program * share, tl.minimum(program * share + share, length)
+    per_program = (length + 16 * PROGRAMS - 1) // (16 * PROGRAMS) * 16
+    start, end = program * per_program, tl.minimum(program * per_program + per_program, length)
     if length > TOPK:
         if KNOWN > 0:
             prefix, above, equal = _settle_byte(counts, states, TOPK, KNOWN, PROGRAMS)
@@ -94,18 +94,21 @@ def radix_top_k_kernel(
             found = tl.full([256], 0, tl.int32)
             for first in range(start, end, BLOCK):
                 place = first + tl.arange(0, BLOCK)
-                ranks, wanted = _ranks(scores, place, end) >> (24 - 8 * KNOWN), place < end
+                sort_keys, wanted = _sort_keys(scores, place, end) >> (24 - 8 * KNOWN), place < end
                 if KNOWN > 0:
-                    wanted &= ranks >> 8 == prefix
-                found += tl.histogram((ranks & 255).to(tl.int32), 256, wanted)
+                    wanted &= sort_keys >> 8 == prefix
+                found += tl.histogram((sort_keys & 255).to(tl.int32), 256, wanted)
             tl.store(counts + (KNOWN * PROGRAMS + program) * 256 + tl.arange(0, 256), found)
         else:
             earlier, room = tl.arange(0, PROGRAMS) < program, TOPK - tl.sum(above)
             taken, ties = tl.sum(tl.where(earlier, above, 0)), tl.sum(tl.where(earlier, equal, 0))
             for first in range(start, end, BLOCK):
                 place = first + tl.arange(0, BLOCK)
-                ranks = _ranks(scores, place, end)
-                sure, tied = (ranks > prefix) & (place < end), (ranks == prefix) & (place < end)
+                sort_keys = _sort_keys(scores, place, end)
+                sure, tied = (
+                    (sort_keys > prefix) & (place < end),
+                    (sort_keys == prefix) & (place < end),
+                )
                 both = tl.cumsum(tl.where(sure, 0x10000, tied.to(tl.int32)))
                 tie = ties + (both & 0xFFFF)
                 target = taken + (both >> 16) + tl.minimum(tie, room) - 1
@@ -113,7 +116,7 @@ def radix_top_k_kernel(
                 last = tl.max(both)
                 taken, ties = taken + (last >> 16), ties + (last & 0xFFFF)
     elif KNOWN == 4:
-        rank = tl.arange(0, power_of_2(TOPK))
+        entry = tl.arange(0, power_of_2(TOPK))
         tl.store(
-            selection + rank, tl.where(rank < length, rank, -1), (rank < TOPK) & (program == 0)
+            selection + entry, tl.where(entry < length, entry, -1), (entry < TOPK) & (program == 0)
         )

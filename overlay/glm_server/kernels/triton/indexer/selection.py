@@ -9,17 +9,18 @@ from torch import Tensor
 
 from glm_server.checkpoint.dimensions import INDEX_DIM, INDEX_HEADS
 from glm_server.checkpoint.quant_types import round_up
-from glm_server.kernels.triton.attention.cache_writes import rotate
+from glm_server.kernels.triton.indexer.key_cache import require_fp8
 from glm_server.kernels.triton.indexer.top_k import top_k
+from glm_server.kernels.triton.rope import rotate
 from glm_server.kernels.triton.runtime.dependent_launch import await_inputs
-from glm_server.kernels.triton.runtime.launch import launch, rows_of, target_of
-from glm_server.kernels.triton.runtime.primitives import dot, from_e4m3, inline, to_fp8, widen
+from glm_server.kernels.triton.runtime.launch import contiguous_rows, launch, target_of
+from glm_server.kernels.triton.runtime.primitives import from_e4m3, to_fp8
 from glm_server.planning.geometry import PAGE
 from glm_server.planning.kernel_memory import INDEXER_SCRATCH_BYTES
 
-# Beyond this many tokens a batch is taken for a prompt, whose neighbours share their keys.
+# A larger batch is probably a prompt, where one program can reuse a page for several tokens.
 _MOST_DECODED = 256
-# A score, and its share of the candidates that the rounds of top-k keep.
+# Four for the score, and three for the candidates that the rounds of top-k keep.
 _BYTES_PER_SCORE = 7
 
 
@@ -36,17 +37,15 @@ def select_keys(
 ) -> Tensor:
     if queries.shape[1:] != (INDEX_HEADS, INDEX_DIM):
         raise ValueError(f"indexer queries are {list(queries.shape)}, not [tokens, 32, 128]")
+    require_fp8(cache)
     tokens, width = len(queries), round_up(max(max_length, 1), PAGE)
-    queries, head_weights = rows_of(queries.flatten(1)), head_weights.contiguous()
+    queries, head_weights = contiguous_rows(queries.flatten(1)), head_weights.contiguous()
     positions, requests = positions.contiguous(), requests.contiguous()
     selection = positions.new_empty(tokens, topk, dtype=torch.int32)
     step = max(1, INDEXER_SCRATCH_BYTES // (_BYTES_PER_SCORE * width))
     scores = queries.new_empty(min(step, tokens), width, dtype=torch.float32)
     target = target_of(cache.device)
-    if target.interpreted:
-        together, warps = (1, 1) if tokens <= 4 else (32, 1)
-    else:
-        together, warps = (1, 4) if tokens <= _MOST_DECODED else (4, 4)
+    together = 1 if tokens <= _MOST_DECODED else 4
     for start in range(0, tokens, step):
         part, count = slice(start, start + step), min(step, tokens - start)
         groups = triton.cdiv(count, together)
@@ -60,7 +59,7 @@ def select_keys(
             TOPK=topk,
             TOKENS=together,
             NATIVE_FP8=target.has_fp8,
-            num_warps=warps,
+            num_warps=4,
         )
         top_k(scores[:count], positions[part], selection[part])
     return selection
@@ -68,7 +67,7 @@ def select_keys(
 
 def locate(selection: Tensor, slot_table: Tensor, requests: Tensor) -> Tensor:
     slots = torch.empty_like(selection, memory_format=torch.contiguous_format)
-    width = 1 << 14 if target_of(slots.device).interpreted else 512
+    width = 512
     launch(
         locate_kernel,
         (triton.cdiv(slots.numel(), width),),
@@ -105,7 +104,7 @@ def index_scores_kernel(
     NATIVE_FP8: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """One share of the real length for a few tokens. What lies past a token is left undefined."""
+    """Scores one split of the context for a few tokens. Scores past a token are undefined."""
     await_inputs(OVERLAP)
     first, split = tl.program_id(0) % groups * TOKENS, tl.program_id(0) // groups
     token = tl.minimum(first + tl.arange(0, TOKENS), tokens - 1).to(tl.int64)
@@ -113,18 +112,16 @@ def index_scores_kernel(
     waiting = (lengths > TOPK) & (first + tl.arange(0, TOKENS) < tokens)
     request = tl.max(tl.where(waiting, owners, -1))
     if (request >= 0) & (split * 256 < tl.max(lengths)):
-        fp8: tl.constexpr = cache.dtype.element_ty == tl.uint8
         starts = queries + token * query_stride
-        query, weights = _queries(starts, head_weights, cos_sin, token, lengths, fp8, NATIVE_FP8)
+        query, weights = _queries(starts, head_weights, cos_sin, token, lengths, NATIVE_FP8)
         key = tl.arange(0, 64)
         while request >= 0:
             mine = waiting & (owners == request)
             pages = (tl.max(tl.where(mine, lengths, 0)) + 63) // 64
-            share = tl.maximum((pages + splits - 1) // splits, 4)
+            pages_per_split = tl.maximum((pages + splits - 1) // splits, 4)
             table = slot_table + request.to(tl.int64) * table_stride
-            end = tl.minimum(split * share + share, pages)
-            # Five pages of fp32 keys would overflow shared memory.
-            for index in tl.range(split * share, end, num_stages=5 if fp8 else 2):
+            end = tl.minimum(split * pages_per_split + pages_per_split, pages)
+            for index in tl.range(split * pages_per_split, end, num_stages=5):
                 page = cache + (tl.load(table + index * 64) // 64).to(tl.int64) * page_stride
                 result = _score_page(page, query, weights, NATIVE_FP8)
                 place = token[:, None] * width + (index * 64 + key[None, :])
@@ -133,37 +130,33 @@ def index_scores_kernel(
             request = tl.max(tl.where(waiting, owners, -1))
 
 
-@inline
+@triton.jit
 def _queries(
     starts: tl.tensor,
     head_weights: tl.tensor,
     cos_sin: tl.tensor,
     token: tl.tensor,
     lengths: tl.tensor,
-    FP8: tl.constexpr,
     NATIVE_FP8: tl.constexpr,
 ) -> tl.tuple:
-    """Rotated [tokens * 32, 128] queries in the cache's type, and weights with every scale."""
+    """Rotated [tokens * 32, 128] queries in fp8, and head weights with all scales folded in."""
     rows: tl.constexpr = token.shape[0] * 32
     head = (token[:, None] * 32 + tl.arange(0, 32)[None, :]).reshape(rows)
     position = (lengths[:, None] - 1).broadcast_to(token.shape[0], 32).reshape(rows)
     heads = (starts[:, None] + tl.arange(0, 32)[None, :] * 128).reshape(rows)
-    query = widen(tl.load(heads[:, None] + tl.arange(0, 128)[None, :]))
+    query = tl.load(heads[:, None] + tl.arange(0, 128)[None, :]).to(tl.float32)
     query = rotate(query, cos_sin + position.to(tl.int64) * 64)
     weights = tl.load(head_weights + head) * (32 * 128) ** -0.5
-    if FP8:
-        codes, scales = to_fp8(query, NATIVE_FP8)
-        return _operand(codes, NATIVE_FP8), weights * scales
-    else:
-        return query, weights
+    codes, scales = to_fp8(query, NATIVE_FP8)
+    return _operand(codes, NATIVE_FP8), weights * scales
 
 
-@inline
+@triton.jit
 def _operand(codes: tl.tensor, NATIVE_FP8: tl.constexpr) -> tl.tensor:
     return codes.to(tl.float8e4nv, bitcast=True) if NATIVE_FP8 else from_e4m3(codes, False)
 
 
-@inline
+@triton.jit
 def _score_page(
     page: tl.tensor, query: tl.tensor, weights: tl.tensor, NATIVE_FP8: tl.constexpr
 ) -> tl.tensor:
@@ -174,17 +167,14 @@ def _score_page(
         keys = tl.load(page + (tl.arange(0, 64).reshape(4, 16, 1) * 128 + column[None, None, :]))
     else:
         keys = tl.load(page + (key[None, :, None] * 128 + column[None, None, :]))
-    if keys.dtype == tl.uint8:
-        keys = _operand(keys, NATIVE_FP8)
+    keys = _operand(keys, NATIVE_FP8)
     batch: tl.constexpr = 4 if tokens == 1 else tokens
     keys = keys.broadcast_to(batch, keys.shape[1], 128)
     query = query.reshape(tokens, 32, 128).permute(0, 2, 1).broadcast_to(batch, 128, 32)
-    products = dot(keys, query, tl.full([batch, keys.shape[1], 32], 0, tl.float32))
+    products = tl.dot(keys, query, tl.full([batch, keys.shape[1], 32], 0, tl.float32))
     result = tl.sum(tl.maximum(products, 0.0) * weights.reshape(tokens, 1, 32), 2)
-    result = result.reshape(tokens, 64)
-    if page.dtype.element_ty == tl.uint8:
-        result *= tl.load((page + 64 * 128).to(tl.pointer_type(tl.float32)) + key)[None, :]
-    return result
+    scales = tl.load((page + 64 * 128).to(tl.pointer_type(tl.float32)) + key)
+    return result.reshape(tokens, 64) * scales[None, :]
 
 
 @triton.jit(

@@ -12,20 +12,20 @@ from torch.nn.functional import silu
 from glm_server.kernels.matrix import PackedMatrix
 from glm_server.kernels.triton.matmul import tile_table
 from glm_server.kernels.triton.matmul.dense_kernels import (
-    add_shares_kernel,
     dense_kernel,
     merged_per_head_kernel,
     per_head_kernel,
+    reduce_split_k_kernel,
 )
 from glm_server.kernels.triton.matmul.operands import (
     check_widths,
     checked,
     format_or_none,
     one_or_two,
-    pointers,
 )
 from glm_server.kernels.triton.matmul.tile import Tile
 from glm_server.kernels.triton.quant.dequantize import dequantize, dequantize_into
+from glm_server.kernels.triton.quant.formats import pointers
 from glm_server.kernels.triton.runtime.launch import launch
 from glm_server.planning.kernel_memory import MATMUL_SCRATCH_BYTES, PACKED_ROWS
 
@@ -98,11 +98,11 @@ def _dense(x: Tensor, out: Tensor, parts: Sequence[PackedMatrix], tile: Tile, ga
     more_rows = 0 if gated or second is None else second.rows
     blocks = triton.cdiv(first.rows, tile.rows) + triton.cdiv(more_rows, tile.rows)
     rows, sums = first.rows + more_rows, out
-    if tile.shares > 1:
-        sums = x.new_empty(tile.shares * len(x), rows, dtype=torch.float32)
+    if tile.split_k > 1:
+        sums = x.new_empty(tile.split_k * len(x), rows, dtype=torch.float32)
     launch(
         dense_kernel,
-        (blocks * triton.cdiv(len(x), tile.tokens), tile.shares),
+        (blocks * triton.cdiv(len(x), tile.tokens), tile.split_k),
         *(x, sums, *pointers(first), *pointers(second), len(x), x.stride(0), sums.stride(0)),
         FIRST=format_or_none(first),
         SECOND=format_or_none(second),
@@ -111,9 +111,9 @@ def _dense(x: Tensor, out: Tensor, parts: Sequence[PackedMatrix], tile: Tile, ga
         COLUMNS=first.columns,
         **tile.options,
     )
-    if tile.shares > 1:
-        grid, sizes = (triton.cdiv(rows, 512), len(x)), {"ROWS": rows, "SHARES": tile.shares}
-        launch(add_shares_kernel, grid, sums, out, out.stride(0), **sizes, WIDTH=512)
+    if tile.split_k > 1:
+        grid, sizes = (triton.cdiv(rows, 512), len(x)), {"ROWS": rows, "SPLIT_K": tile.split_k}
+        launch(reduce_split_k_kernel, grid, sums, out, out.stride(0), **sizes, WIDTH=512)
 
 
 def _through_cublas(x: Tensor, out: Tensor, parts: Sequence[PackedMatrix]) -> None:

@@ -6,7 +6,6 @@ import triton.language as tl
 from glm_server.kernels.triton.matmul.mainloop import input_ids
 from glm_server.kernels.triton.matmul.row_blocks import block_product, prefetch_block, store_block
 from glm_server.kernels.triton.runtime.dependent_launch import await_inputs
-from glm_server.kernels.triton.runtime.primitives import narrow
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -14,9 +13,9 @@ def dense_kernel(
     x: tl.tensor,
     out: tl.tensor,
     first: tl.tensor,
-    first_book: tl.tensor,
+    first_lut: tl.tensor,
     second: tl.tensor,
-    second_book: tl.tensor,
+    second_lut: tl.tensor,
     tokens: tl.tensor,
     x_stride: tl.tensor,
     out_stride: tl.tensor,
@@ -28,13 +27,13 @@ def dense_kernel(
     TILE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """`second` is MORE_ROWS of output beside those of `first`, or with none the up of its gate."""
-    if TILE.shares > 1:
-        share, tiles = tl.program_id(1), COLUMNS // 256 // TILE.shares
-        x, out = x + share * (tiles * 256), out + share * tokens * out_stride
-        first += share * (tiles * FIRST.tile_words)
+    """`second` adds MORE_ROWS of output. If MORE_ROWS is 0, `first` is gate and `second` up."""
+    if TILE.split_k > 1:
+        split, tiles = tl.program_id(1), COLUMNS // 256 // TILE.split_k
+        x, out = x + split * (tiles * 256), out + split * tokens * out_stride
+        first += split * (tiles * FIRST.tile_words)
         if SECOND is not None:
-            second += share * (tiles * SECOND.tile_words)
+            second += split * (tiles * SECOND.tile_words)
     batches = (tokens + TILE.tokens - 1) // TILE.tokens
     block, start = tl.program_id(0) // batches, tl.program_id(0) % batches * TILE.tokens
     token = start + input_ids(TILE, TILE.split)[1]
@@ -49,40 +48,40 @@ def dense_kernel(
         if SECOND is not None:
             prefetch_block(second, zero, block, SECOND, ROWS, COLUMNS, TILE, OVERLAP)
         await_inputs(OVERLAP)
-        result = block_product(inputs, zero, block, first, first_book, FIRST,
-                               second, second_book, SECOND, ROWS, COLUMNS, TILE)
+        result = block_product(inputs, zero, block, first, first_lut, FIRST,
+                               second, second_lut, SECOND, ROWS, COLUMNS, TILE)
         store_block((out, present), result, block, ROWS)
     elif block < blocks:
         prefetch_block(first, zero, block, FIRST, ROWS, COLUMNS, TILE, OVERLAP)
         await_inputs(OVERLAP)
-        result = block_product(inputs, zero, block, first, first_book, FIRST,
+        result = block_product(inputs, zero, block, first, first_lut, FIRST,
                                None, None, None, ROWS, COLUMNS, TILE)
         store_block((out, present), result, block, ROWS)
     else:
         prefetch_block(second, zero, block - blocks, SECOND, MORE_ROWS, COLUMNS, TILE, OVERLAP)
         await_inputs(OVERLAP)
-        result = block_product(inputs, zero, block - blocks, second, second_book, SECOND,
+        result = block_product(inputs, zero, block - blocks, second, second_lut, SECOND,
                                None, None, None, MORE_ROWS, COLUMNS, TILE)
         store_block((out + ROWS, present), result, block - blocks, MORE_ROWS)
     # fmt: on
 
 
 @triton.jit
-def add_shares_kernel(
+def reduce_split_k_kernel(
     parts: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
     ROWS: tl.constexpr,
-    SHARES: tl.constexpr,
+    SPLIT_K: tl.constexpr,
     WIDTH: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     await_inputs(OVERLAP)
     token, row = tl.program_id(1), tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
     total = tl.full([WIDTH], 0, tl.float32)
-    for share in tl.static_range(SHARES):
-        total += tl.load(parts + (share * tl.num_programs(1) + token) * ROWS + row, row < ROWS, 0.0)
-    tl.store(out + token * out_stride + row, narrow(total, out.dtype.element_ty), row < ROWS)
+    for split in tl.static_range(SPLIT_K):
+        total += tl.load(parts + (split * tl.num_programs(1) + token) * ROWS + row, row < ROWS, 0.0)
+    tl.store(out + token * out_stride + row, total.to(out.dtype.element_ty), row < ROWS)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -90,7 +89,7 @@ def per_head_kernel(
     x: tl.tensor,
     out: tl.tensor,
     data: tl.tensor,
-    book: tl.tensor,
+    lut: tl.tensor,
     tokens: tl.tensor,
     token_stride: tl.tensor,
     head_stride: tl.tensor,
@@ -107,7 +106,7 @@ def per_head_kernel(
     await_inputs(OVERLAP)
     inputs = x + head * head_stride + token.to(tl.int64) * token_stride, token < tokens
     result = block_product(
-        inputs, head, block, data, book, FORMAT, None, None, None, ROWS, COLUMNS, TILE
+        inputs, head, block, data, lut, FORMAT, None, None, None, ROWS, COLUMNS, TILE
     )
     column = start + tl.arange(0, TILE.tokens)[None, :]
     out += (column.to(tl.int64) * tl.num_programs(1) + head) * ROWS
@@ -120,7 +119,7 @@ def merged_per_head_kernel(
     log_sums: tl.tensor,
     out: tl.tensor,
     data: tl.tensor,
-    book: tl.tensor,
+    lut: tl.tensor,
     splits: tl.tensor,
     FORMAT: tl.constexpr,
     ROWS: tl.constexpr,
@@ -137,7 +136,7 @@ def merged_per_head_kernel(
     part = input_ids(TILE, TILE.split)[1]
     inputs = parts + (place * splits + part) * COLUMNS, part < splits
     result = block_product(
-        inputs, head, block, data, book, FORMAT, None, None, None, ROWS, COLUMNS, TILE
+        inputs, head, block, data, lut, FORMAT, None, None, None, ROWS, COLUMNS, TILE
     )
     weights = tl.exp2(log_sum - tl.max(log_sum))
     merged = tl.sum(result * weights, 1, keep_dims=True) / tl.sum(weights)

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from glm_server.kernels.matrix import PackedMatrix
-from glm_server.kernels.triton.quant.formats import Format, codebook, format_of
-from glm_server.kernels.triton.runtime.launch import rows_of, target_of
+from glm_server.kernels.triton.quant.formats import Format, format_of
+from glm_server.kernels.triton.runtime.launch import contiguous_rows, require_bf16
 
 
 def checked(x: Tensor, *parts: PackedMatrix) -> Tensor:
     if any(part.columns != x.shape[-1] for part in parts):
         raise ValueError(f"{x.shape[-1]} inputs for columns {[part.columns for part in parts]}")
-    if x.dtype == torch.float32 and not target_of(x.device).interpreted:
-        raise ValueError("compiled matmuls take bf16 or fp16 activations, not fp32")
-    return rows_of(x)
+    require_bf16(x)
+    return contiguous_rows(x)
 
 
 def check_widths(gate: PackedMatrix, up: PackedMatrix, down: PackedMatrix) -> None:
@@ -32,12 +30,3 @@ def one_or_two(parts: Sequence[PackedMatrix]) -> tuple[PackedMatrix, PackedMatri
 
 def format_or_none(part: PackedMatrix | None) -> Format | None:
     return format_of(part.quant) if part else None
-
-
-def pointers(
-    part: PackedMatrix | None, wide_grid: bool = False
-) -> tuple[Tensor | None, Tensor | None]:
-    """The weights, and their book: a codebook, or for NVFP4 each matrix's scale."""
-    if part and part.scales is not None:
-        return part.data, part.scales
-    return (part.data, codebook(part.quant, part.data.device, wide_grid)) if part else (None, None)

@@ -15,14 +15,14 @@ class Tile:
 
     tokens: int
     warps: int
-    split: bool = False  # the warps share out the columns, not the rows
-    repeats: int = 1  # a warp takes 16 rows this many times
+    split: bool = False  # the warps divide the columns among them, not the rows
+    repeats: int = 1  # strips of 16 rows for each warp
     stages: int = 1  # 1 loads straight into registers; more copy ahead into shared memory
     unroll: int = 1
-    blocks: int = 1  # of rows that an expert's program works through
-    registers: int = 255  # given no limit, the assembler spills to reach one of its own
-    ahead: int = 0  # KiB of each 16 rows that are asked into L2 as a program starts
-    shares: int = 1  # programs that share out a dense layer's columns; a second launch adds them up
+    blocks: int = 1  # blocks of rows that one program of grouped experts works through
+    registers: int = 255  # without a limit, ptxas picks a lower one and spills
+    ahead: int = 0  # KiB of each strip to prefetch into L2 as a program starts
+    split_k: int = 1  # programs that divide a dense layer's columns; a second launch sums them
     wide_grid: bool = False  # look IQ2 and IQ3 points up as bf16, not as bytes
     shared_grid: bool = False  # look IQ1 to IQ3 points up in shared memory, not in L1
 
@@ -47,7 +47,7 @@ class Tile:
 
     def __repr__(self) -> str:
         counts = {"r": self.repeats, "s": self.stages, "u": self.unroll, "b": self.blocks}
-        counts["c"] = self.shares
+        counts["c"] = self.split_k
         extras = "".join(f"{letter}{count}" for letter, count in counts.items() if count > 1)
         extras += (
             f"a{self.ahead}" * (self.ahead > 0) + "w" * self.wide_grid + "g" * self.shared_grid

@@ -15,22 +15,22 @@ from torch import Tensor
 from glm_server.kernels.matrix import PackedMatrix
 from glm_server.kernels.triton.matmul import tuned_tiles
 from glm_server.kernels.triton.matmul.tile import Tile
-from glm_server.kernels.triton.matmul.tuned_tiles import Work
+from glm_server.kernels.triton.matmul.tuned_tiles import Matmul
 from glm_server.kernels.triton.quant.formats import STEP, format_of
 from glm_server.kernels.triton.runtime.launch import target_of
 from glm_server.planning.kernel_memory import PACKED_COLUMNS
 
-_MOST_STAGED_BYTES = 80 << 10  # leaves room to turn a result around
-# Triton asks for more than 48 KiB by its own share alone, and does not see a shared codebook.
+_MOST_STAGED_BYTES = 80 << 10  # leaves shared memory for transposing the result
+# Past 48 KiB a kernel must opt in, and Triton does not count our codebook when it decides to.
 _MOST_BYTES_WITH_CODEBOOKS = 40 << 10
 _ANY = 1 << 62
 
-# Each work's tiles, by the most tokens that they serve. Experts count routes (if grouped, for
-# each 256 experts).
 _DEEP = Tile(8, 8, split=True, unroll=3, registers=128)
 _WIDE = Tile(16, 8, split=True, repeats=2, registers=128)
 _STAGED = Tile(32, 4, repeats=2, stages=3)
-_GPU = {
+# For each kind of matmul: the most tokens that a tile serves, and the tile. For experts the count
+# is of routes, which for grouped ones is scaled to 256 experts.
+_TILES = {
     "few rows": {16: _DEEP, 64: _WIDE},
     "many rows": {8: Tile(8, 4, split=True, unroll=4, registers=128), 32: _WIDE, 64: _STAGED},
     "vocabulary": {8: Tile(8, 4, split=True, repeats=2, registers=128), 32: _WIDE, 64: _STAGED},
@@ -44,47 +44,31 @@ _GPU = {
         _ANY: replace(_STAGED, blocks=8, registers=168),
     },
 }
-# The interpreter's time follows the number of programs, not their size.
-_INTERPRETED_DENSE = {8: Tile(8, 2, split=True, repeats=16), 256: Tile(128, 16, stages=2)}
-_INTERPRETED_EXPERTS = {
-    "route_up": Tile(8, 2, split=True, repeats=16),
-    "route_down": Tile(8, 2, repeats=16),
-    "group_up": Tile(128, 8, repeats=2, stages=2),
-    "group_down": Tile(128, 8, repeats=2, stages=2),
-}
 
 
 def for_dense(kind: str, tokens: int, parts: Sequence[PackedMatrix]) -> Tile | None:
     """`kind` is "dense" or "gated". None stands for decoding the matrix and calling cuBLAS."""
     target, size = target_of(parts[0].data.device), triton.next_power_of_2(max(tokens, 1))
-    tiles = _INTERPRETED_DENSE if target.interpreted else _GPU[_shape_of(kind, parts)]
-    tile = next((tile for most, tile in tiles.items() if size <= most), None)
-    if target.interpreted:
-        return tile
+    tile = _lookup(_shape_of(kind, parts), size)
     usual = tile and fitted(tile, kind, parts)
-    return tuned_tiles.instead_of(usual, target, Work(kind, size, parts))
+    return tuned_tiles.tuned_or(usual, target, Matmul(kind, size, parts))
 
 
 def for_heads(tokens: int, stack: PackedMatrix) -> Tile | None:
     """None stands for decoding the matrices and calling cuBLAS."""
-    if target_of(stack.data.device).interpreted:
-        return for_dense("dense", tokens, (stack,))
-    size = triton.next_power_of_2(max(tokens, 1))
-    tile = next((tile for most, tile in _GPU["few columns"].items() if size <= most), None)
+    tile = _lookup("few columns", triton.next_power_of_2(max(tokens, 1)))
     return tile and fitted(tile, "dense", (stack,))
 
 
 def for_merging(splits: int, stack: PackedMatrix) -> Tile:
-    """Its tokens are the splits of attention, all in one program."""
+    """For `merged_per_head`, where one program takes all of attention's splits as its tokens."""
     tokens = max(16, triton.next_power_of_2(splits))
-    if target_of(stack.data.device).interpreted:
-        return Tile(tokens, 2, split=True, repeats=16)
     return fitted(Tile(tokens, 4, split=True), "dense", (stack,))
 
 
-def takes_routes_singly(x: Tensor, choices: int) -> bool:
+def runs_per_route(x: Tensor, choices: int) -> bool:
     """A few tokens seldom share an expert, so sorting their routes costs more than it saves."""
-    return len(x) <= (2 if target_of(x.device).interpreted else 8) and choices <= 32
+    return len(x) <= 8 and choices <= 32
 
 
 def for_experts(
@@ -92,13 +76,16 @@ def for_experts(
 ) -> Tile:
     """`kind` is "route_up" or "route_down" for single routes, else "group_up" or "group_down"."""
     target, size = target_of(parts[0].data.device), triton.next_power_of_2(routes)
-    if target.interpreted:
-        return _INTERPRETED_EXPERTS[kind]
     load = size if kind.startswith("route") else size * 256 // parts[0].stack
-    tile = next(tile for most, tile in _GPU[kind].items() if load <= most)
+    tile = _lookup(kind, load)
+    assert tile
     usual = fitted(tile, kind, parts)
-    tile = tuned_tiles.instead_of(usual, target, Work(kind, size, parts)) or usual
+    tile = tuned_tiles.tuned_or(usual, target, Matmul(kind, size, parts)) or usual
     return fitted(tile, kind, (*parts, *shared)) if shared else tile
+
+
+def _lookup(kind: str, size: int) -> Tile | None:
+    return next((tile for most, tile in _TILES[kind].items() if size <= most), None)
 
 
 def _shape_of(kind: str, parts: Sequence[PackedMatrix]) -> str:
@@ -113,8 +100,8 @@ def fitted(tile: Tile, kind: str, parts: Sequence[PackedMatrix]) -> Tile:
     formats = [format_of(part.quant) for part in parts]
     if kind == "dense":  # its parts run one after the other
         formats = [max(formats, key=lambda each: each.tile_words)]
-    if kind != "dense" or parts[0].columns % (PACKED_COLUMNS * tile.shares):
-        tile = replace(tile, shares=1)
+    if kind != "dense" or parts[0].columns % (PACKED_COLUMNS * tile.split_k):
+        tile = replace(tile, split_k=1)
     if any(part.quant.is_float for part in parts):
         tile = replace(tile, repeats=1, unroll=1, registers=255)
     if kind == "group_up" and any(part.quant.name == "F32" for part in parts):

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any
 
 import triton
 
@@ -19,10 +20,11 @@ from glm_server.kernels.triton.matmul.tile import Tile
 from glm_server.kernels.triton.runtime.launch import Target
 
 Choices = dict[str, Tile | None]
+_NAMES_IN_FILE = {"split_k": "shares"}  # where they differ from the fields of `Tile`
 
 
 @dataclass(frozen=True)
-class Work:
+class Matmul:
     kind: str
     size: int  # tokens, or for experts routes; a power of two
     parts: Sequence[PackedMatrix]
@@ -35,23 +37,23 @@ class Work:
         return f"{self.kind} {self.size}: {', '.join(shapes)}"
 
 
-Asked = list[tuple[Work, Tile | None]]
+Asked = list[tuple[Matmul, Tile | None]]
 _trial: ContextVar[tuple[Mapping[str, Tile | None], Asked] | None] = ContextVar(
     "trial", default=None
 )
 
 
-def instead_of(tile: Tile | None, target: Target, work: Work) -> Tile | None:
+def tuned_or(tile: Tile | None, target: Target, matmul: Matmul) -> Tile | None:
     if trial := _trial.get():
-        trial[1].append((work, tile))
-        return trial[0].get(work.key, tile)
+        trial[1].append((matmul, tile))
+        return trial[0].get(matmul.key, tile)
     kept = _read().get(_section(target))
-    return kept.get(work.key, tile) if kept else tile
+    return kept.get(matmul.key, tile) if kept else tile
 
 
 @contextmanager
 def trying(choices: Mapping[str, Tile | None]) -> Iterator[Asked]:
-    """Use `choices` in place of the file's, and list each work asked about with its usual tile."""
+    """Use `choices` in place of the file's, and list each matmul with its default tile."""
     asked: Asked = []
     token = _trial.set((choices, asked))
     try:
@@ -64,7 +66,7 @@ def keep(target: Target, choices: Choices) -> Path:
     sections = _read()
     sections.setdefault(_section(target), {}).update(choices)
     plain = {
-        name: {key: tile and _unusual(tile) for key, tile in section.items()}
+        name: {key: tile and _to_json(tile) for key, tile in section.items()}
         for name, section in sections.items()
     }
     file = location()
@@ -74,11 +76,17 @@ def keep(target: Target, choices: Choices) -> Path:
     return partial.replace(file)
 
 
-def _unusual(tile: Tile) -> dict[str, object]:
+def _to_json(tile: Tile) -> dict[str, object]:
     """Defaults are left out, so that after a rollback an older release meets few new names."""
+    values = ((it, getattr(tile, it.name)) for it in fields(tile))
     return {
-        it.name: value for it in fields(tile) if (value := getattr(tile, it.name)) != it.default
+        _NAMES_IN_FILE.get(it.name, it.name): value for it, value in values if value != it.default
     }
+
+
+def _from_json(stored: dict[str, Any]) -> Tile:
+    field_names = {in_file: name for name, in_file in _NAMES_IN_FILE.items()}
+    return Tile(**{field_names.get(name, name): value for name, value in stored.items()})
 
 
 def location() -> Path:
@@ -96,7 +104,7 @@ def _read() -> dict[str, Choices]:
     file = location()
     try:
         return {
-            name: {key: tile and Tile(**tile) for key, tile in section.items()}
+            name: {key: tile and _from_json(tile) for key, tile in section.items()}
             for name, section in json.loads(file.read_text()).items()
         }
     except FileNotFoundError:

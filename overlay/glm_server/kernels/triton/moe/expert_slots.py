@@ -1,4 +1,4 @@
-"""A least-recently-used cache of experts, kept by the card itself so that a graph can hold it."""
+"""A least-recently-used cache of experts, updated on the GPU so that it works in a CUDA graph."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from torch import Tensor
 
 from glm_server.kernels.slot_table import SlotTable
 from glm_server.kernels.triton.runtime.dependent_launch import await_inputs
-from glm_server.kernels.triton.runtime.launch import launch, target_of
-from glm_server.kernels.triton.runtime.primitives import inline, power_of_2
+from glm_server.kernels.triton.runtime.launch import launch
+from glm_server.kernels.triton.runtime.primitives import power_of_2
 
 _NEVER = tl.constexpr(1 << 62)
 # 512 KiB in flight, several times what PCIe 5 needs to stay busy.
@@ -32,25 +32,24 @@ def admit_experts(
         SLOTS=len(table.expert_in),
         EVICTS=evicts,
         SPILLS=spills,
-        ROUTES=512 if target_of(ids.device).interpreted else 16,
+        ROUTES=16,
     )
     return ids, copies
 
 
 def copy_experts(copies: Tensor, source: Tensor, target: Tensor, sizes: tuple[int, ...]) -> None:
-    interpreted = target_of(copies.device).interpreted
     launch(
         copy_experts_kernel,
-        (1 if interpreted else _COPIERS,),
+        (_COPIERS,),
         *(copies, source.view(torch.int32), target.view(torch.int32)),
         WORDS=tuple(size // 4 for size in sizes),
         SOURCES=len(source) // sum(sizes),
         TARGETS=len(target) // sum(sizes),
-        WIDTH=1 << 16 if interpreted else _COPIED_WORDS,
+        WIDTH=_COPIED_WORDS,
     )
 
 
-@inline
+@triton.jit
 def _live_ids(
     expert_ids: tl.tensor,
     slots: tl.tensor,
@@ -62,7 +61,7 @@ def _live_ids(
     return tl.where(is_live, tl.load(expert_ids + route, route < routes, -1), -1)
 
 
-@inline
+@triton.jit
 def _write_list(out: tl.tensor, listed: tl.tensor, sources: tl.tensor, targets: tl.tensor) -> None:
     place = tl.cumsum(listed.to(tl.int32), 0)
     tl.store(out, tl.sum(listed.to(tl.int32)))

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-import torch
 import triton
 from torch import Tensor
 
@@ -17,7 +16,6 @@ from glm_server.kernels.triton.matmul.operands import (
     checked,
     format_or_none,
     one_or_two,
-    pointers,
 )
 from glm_server.kernels.triton.matmul.tile import Tile
 from glm_server.kernels.triton.moe.experts_kernels import (
@@ -27,10 +25,12 @@ from glm_server.kernels.triton.moe.experts_kernels import (
     sum_routes_kernel,
 )
 from glm_server.kernels.triton.moe.route_groups import group_routes
-from glm_server.kernels.triton.runtime.launch import launch, target_of
+from glm_server.kernels.triton.quant.formats import pointers
+from glm_server.kernels.triton.runtime.launch import launch
 from glm_server.planning.kernel_memory import MATMUL_SCRATCH_BYTES
 
 _Routes = tuple[Tensor, Tensor, float]  # ids, weights and a scale
+_SUMMED_ROWS = 1024
 
 
 def experts(
@@ -51,15 +51,15 @@ def experts(
     step = max(16, MATMUL_SCRATCH_BYTES // token_bytes // 16 * 16)
     for start in range(0, len(x), step):
         part = slice(start, start + step)
-        run = _singly if tile_table.takes_routes_singly(x[part], ids.shape[1]) else _in_groups
+        run = _per_route if tile_table.runs_per_route(x[part], ids.shape[1]) else _grouped_by_expert
         run(x[part], out[part], (gate, up, down), shared, (ids[part], weights[part], float(scale)))
     return out
 
 
-def _singly(
+def _per_route(
     x: Tensor, out: Tensor, routed: FeedForward, shared: FeedForward | None, routes: _Routes
 ) -> None:
-    """Two launches, which the shared expert rides in."""
+    """Two launches, which also run the shared expert."""
     (gate, up, down), ids = routed, routes[0]
     shared_gate, shared_up, shared_down = shared or (None, None, None)
     (tokens, choices), width = ids.shape, shared[0].rows if shared else 0
@@ -69,7 +69,7 @@ def _singly(
     launch(
         gate_and_up_kernel,
         (triton.cdiv(width, tile.rows) + ids.numel() * triton.cdiv(gate.rows, tile.rows),),
-        *(x, hidden, *_pointers(gate, x, tile), *_pointers(up, x, tile)),
+        *(x, hidden, *pointers(gate, tile.wide_grid), *pointers(up, tile.wide_grid)),
         *(shared_hidden, *pointers(shared_gate), *pointers(shared_up), ids, tokens, x.stride(0)),
         GATE=format_or_none(gate),
         UP=format_or_none(up),
@@ -86,7 +86,14 @@ def _singly(
     launch(
         down_and_sum_kernel,
         (tokens * triton.cdiv(down.rows, 16 * tile.repeats),),
-        *(hidden, out, *_pointers(down, x, tile), *routes, shared_hidden, *pointers(shared_down)),
+        *(
+            hidden,
+            out,
+            *pointers(down, tile.wide_grid),
+            *routes,
+            shared_hidden,
+            *pointers(shared_down),
+        ),
         FORMAT=format_or_none(down),
         SHARED=format_or_none(shared_down),
         ROWS=down.rows,
@@ -98,13 +105,13 @@ def _singly(
     )
 
 
-def _in_groups(
+def _grouped_by_expert(
     x: Tensor, out: Tensor, routed: FeedForward, shared: FeedForward | None, routes: _Routes
 ) -> None:
     (gate, up, down), (ids, weights, scale) = routed, routes
     up_tile = tile_table.for_experts("group_up", ids.numel(), (gate, up))
     down_tile = tile_table.for_experts("group_down", ids.numel(), (down,))
-    if down_tile.tokens != up_tile.tokens:  # they share one sorting
+    if down_tile.tokens != up_tile.tokens:  # both use the same batches of routes
         down_tile = replace(down_tile, tokens=up_tile.tokens)
         down_tile = tile_table.fitted(down_tile, "group_down", (down,))
     if up_tile.tokens > 32:
@@ -114,15 +121,13 @@ def _in_groups(
     hidden, outputs = x.new_empty(ids.numel(), gate.rows), x.new_empty(ids.numel(), down.rows)
     _grouped(x, hidden, (gate, up), groups, None, scale, up_tile)
     _grouped(hidden, outputs, (down,), groups, weights, scale, down_tile)
-    some, width = (128, 512) if target_of(x.device).interpreted else (1, 1024)
     launch(
         sum_routes_kernel,
-        (triton.cdiv(len(x), some), triton.cdiv(down.rows, width)),
-        *(outputs, shared_out, out, ids, len(x)),
+        (len(x), triton.cdiv(down.rows, _SUMMED_ROWS)),
+        *(outputs, shared_out, out, ids),
         ROWS=down.rows,
         CHOICES=ids.shape[1],
-        TOKENS=some,
-        WIDTH=width,
+        WIDTH=_SUMMED_ROWS,
     )
 
 
@@ -139,7 +144,7 @@ def _grouped(
     launch(
         experts_kernel,
         (len(groups[0]) * triton.cdiv(first.rows, tile.rows * tile.blocks),),
-        *(x, out, *_pointers(first, x, tile), *_pointers(second, x, tile)),
+        *(x, out, *pointers(first, tile.wide_grid), *pointers(second, tile.wide_grid)),
         *(*groups, weights, scale, x.stride(0)),
         FORMAT=format_or_none(first),
         UP=format_or_none(second),
@@ -148,9 +153,3 @@ def _grouped(
         ROUTES_PER_INPUT=len(out) // len(x),
         **tile.options,
     )
-
-
-def _pointers(
-    part: PackedMatrix | None, x: Tensor, tile: Tile
-) -> tuple[Tensor | None, Tensor | None]:
-    return pointers(part, tile.wide_grid and x.dtype == torch.bfloat16)

@@ -51,7 +51,7 @@ def group_routes_kernel(
         tl.store(order + end + tl.cumsum(mine.to(tl.int32)) - 1, first + place, mine)
         end += tl.sum(mine.to(tl.int32))
 
-    # Either bound leaves each expert room for its batches, with no word from the other programs.
+    # Both bounds leave each expert room for its batches, so the programs need not communicate.
     first_batch = tl.minimum(start, start // size + expert)
     last_batch = tl.minimum(end, end // size + expert + 1)
     if expert == tl.num_programs(0) - 1:

@@ -8,13 +8,13 @@ import triton.language as tl
 from torch import Tensor
 
 from glm_server.kernels.matrix import PackedMatrix
-from glm_server.kernels.triton.matmul.mainloop import decode, scaled
-from glm_server.kernels.triton.matmul.operands import pointers
-from glm_server.kernels.triton.quant.formats import STEP, format_of
+from glm_server.kernels.triton.quant.formats import STEP, format_of, pointers
+from glm_server.kernels.triton.quant.tile_loads import decode, scaled
 from glm_server.kernels.triton.runtime.dependent_launch import await_inputs
-from glm_server.kernels.triton.runtime.launch import launch, target_of
-from glm_server.kernels.triton.runtime.primitives import narrow
+from glm_server.kernels.triton.runtime.launch import launch
 from glm_server.planning.kernel_memory import PACKED_ROWS
+
+_STRIPS, _THREADS = 4, 128
 
 
 def dequantize(matrix: PackedMatrix, dtype: torch.dtype) -> Tensor:
@@ -26,8 +26,7 @@ def dequantize(matrix: PackedMatrix, dtype: torch.dtype) -> Tensor:
 def dequantize_into(out: Tensor, matrix: PackedMatrix, first_row: int) -> None:
     """Fill a contiguous [stack, rows, columns] with the rows from `first_row` on."""
     stack, rows, columns = out.shape
-    strips = 16 if target_of(out.device).interpreted else 4
-    grid = triton.cdiv(rows, PACKED_ROWS * strips) * triton.cdiv(columns, STEP), stack
+    grid = triton.cdiv(rows, PACKED_ROWS * _STRIPS) * triton.cdiv(columns, STEP), stack
     launch(
         dequantize_kernel,
         grid,
@@ -38,17 +37,16 @@ def dequantize_into(out: Tensor, matrix: PackedMatrix, first_row: int) -> None:
         rows,
         columns,
         FORMAT=format_of(matrix.quant),
-        STRIPS=strips,
+        STRIPS=_STRIPS,
         maxnreg=96 if matrix.quant.name == "IQ2_S" else None,  # or it spills on SM120
     )
 
 
 def embed(ids: Tensor, matrix: PackedMatrix, dtype: torch.dtype) -> Tensor:
     out = ids.new_empty(len(ids), matrix.columns, dtype=dtype)
-    threads = 4096 if target_of(out.device).interpreted else 128
     launch(
         embed_kernel,
-        (triton.cdiv(len(ids) * triton.cdiv(matrix.columns, 32), threads),),
+        (triton.cdiv(len(ids) * triton.cdiv(matrix.columns, 32), _THREADS),),
         *pointers(matrix),
         out,
         ids.contiguous(),
@@ -56,7 +54,7 @@ def embed(ids: Tensor, matrix: PackedMatrix, dtype: torch.dtype) -> Tensor:
         matrix.rows,
         matrix.columns,
         FORMAT=format_of(matrix.quant),
-        THREADS=threads,
+        THREADS=_THREADS,
     )
     return out
 
@@ -64,7 +62,7 @@ def embed(ids: Tensor, matrix: PackedMatrix, dtype: torch.dtype) -> Tensor:
 @triton.jit(do_not_specialize=["rows"])
 def dequantize_kernel(
     data: tl.tensor,
-    book: tl.tensor,
+    lut: tl.tensor,
     out: tl.tensor,
     matrix_words: tl.int64,
     rows: tl.tensor,
@@ -78,9 +76,9 @@ def dequantize_kernel(
     thread = tl.arange(0, 32 * STRIPS)
     index = tl.minimum(first + thread // 32, (rows - 1) // 16)
     strip = data + matrix * matrix_words + index * ((columns + 255) // 256 * FORMAT.tile_words)
-    weights = decode(strip, book, thread % 32, step + 0 * thread, FORMAT, tl.float32)
-    weights = scaled(weights, book, matrix, FORMAT)
-    weights = narrow(weights, out.dtype.element_ty).reshape(STRIPS, 8, 4, 2, 32)
+    weights = decode(strip, lut, thread % 32, step + 0 * thread, FORMAT, tl.float32)
+    weights = scaled(weights, lut, matrix, FORMAT)
+    weights = weights.to(out.dtype.element_ty).reshape(STRIPS, 8, 4, 2, 32)
     weights = weights.permute(0, 3, 1, 2, 4).reshape(16 * STRIPS, 128)
     row = first * 16 + tl.arange(0, 16 * STRIPS)[:, None]
     column = step * 128 + tl.arange(0, 128)[None, :]
@@ -92,7 +90,7 @@ def dequantize_kernel(
 @triton.jit(do_not_specialize=["tokens", "rows"])
 def embed_kernel(
     data: tl.tensor,
-    book: tl.tensor,
+    lut: tl.tensor,
     out: tl.tensor,
     ids: tl.tensor,
     tokens: tl.tensor,
@@ -113,13 +111,13 @@ def embed_kernel(
     strip = data + row // 16 * ((columns + 255) // 256 * FORMAT.tile_words)
     lane = (row % 8).to(tl.int32) * 4 + group % 4
     upper, lower = tl.split(
-        decode(strip, book, lane, group // 4, FORMAT, tl.float32).permute(0, 2, 1)
+        decode(strip, lut, lane, group // 4, FORMAT, tl.float32).permute(0, 2, 1)
     )
     weights = tl.where(known[:, None], tl.where((row % 16 < 8)[:, None], upper, lower), 0.0)
     column = group[:, None] * 32 + tl.arange(0, 32)[None, :]
     inside = (token[:, None] < tokens) & (column < columns)
     tl.store(
         out + token[:, None].to(tl.int64) * columns + column,
-        narrow(scaled(weights, book, 0, FORMAT), out.dtype.element_ty),
+        scaled(weights, lut, 0, FORMAT).to(out.dtype.element_ty),
         inside,
     )

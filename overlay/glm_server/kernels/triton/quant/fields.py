@@ -48,9 +48,9 @@ def _listed(codes: Bits) -> Bits:
     return _groups(codes.reshape(-1, 2, 2, 4).transpose(0, 2, 1, 3))
 
 
-def _signs(seven: Bits, spare: Bits) -> Bits:
-    """Seven signs for eight weights, and a spare bit in place of the eighth."""
-    return _paired(np.concatenate([seven.reshape(32, 7), spare.reshape(32, 1)], 1).reshape(-1, 1))
+def _signs(seven: Bits, extra: Bits) -> Bits:
+    """Seven signs for eight weights, and an extra bit in place of the eighth."""
+    return _paired(np.concatenate([seven.reshape(32, 7), extra.reshape(32, 1)], 1).reshape(-1, 1))
 
 
 def _k_scales(bits: Bits) -> Bits:

@@ -15,12 +15,13 @@ import numpy as np
 import torch
 
 from glm_server.checkpoint.quant_types import QUANT_TYPES, QuantType
+from glm_server.kernels.matrix import PackedMatrix
 from glm_server.kernels.triton.quant import decoders
 from glm_server.kernels.triton.quant.fields import FIELDS, ZERO, Bits
 from glm_server.planning.kernel_memory import PACKED_COLUMNS, PACKED_ROWS
 
 STEP = 128
-_LISTED = ("IQ4_NL", "IQ4_XS", "MXFP4", "NVFP4")
+_CODEBOOK_IN_REGISTERS = ("IQ4_NL", "IQ4_XS", "MXFP4", "NVFP4")
 
 
 @dataclass(frozen=True, repr=False)
@@ -30,23 +31,23 @@ class Format:
     name: str
     decode: Any
     widths: tuple[int, ...]  # of each field, in bits for 32 weights
-    listed: bytes | None  # a codebook small enough for registers
-    grid_words: int  # of a larger one
+    register_codebook: bytes | None  # a codebook small enough for registers
+    grid_words: int  # the size of a codebook that is read from memory
 
     @property
     def tile_words(self) -> int:
-        """Of 16 rows by 256 columns."""
+        """The size of a tile of 16 rows by 256 columns."""
         return 4 * sum(self.widths)
 
     @property
     def gain(self) -> float:
-        """What a product with its bf16 weights is still to be multiplied by."""
+        """The factor that the decoder leaves for the matmul to apply to its result."""
         return decoders.GRID_GAIN if self.name.startswith(("IQ2", "IQ3")) else 1.0
 
     @property
     def cache_key(self) -> str:
-        """Triton's disk cache asks for this, and cannot see the decoder's source otherwise."""
-        return f"{self.decode.cache_key}{self.widths}{self.listed!r}"
+        """Puts the decoder's source into the key of Triton's disk cache."""
+        return f"{self.decode.cache_key}{self.widths}{self.register_codebook!r}"
 
     def __repr__(self) -> str:
         return self.name
@@ -59,27 +60,29 @@ class Format:
 
 
 def stored_as(quant: QuantType) -> QuantType:
-    """Base-3 digits are no permutation of bits, so TQ1_0 is rewritten as TQ2_0."""
+    """Repacking only moves bits, so TQ1_0's base-3 digits are first rewritten as TQ2_0."""
     return QUANT_TYPES["TQ2_0"] if quant.name == "TQ1_0" else quant
 
 
 @functools.cache
 def format_of(quant: QuantType) -> Format:
     quant = stored_as(quant)
-    listed = None
-    if quant.name in _LISTED:
+    register_codebook = None
+    if quant.name in _CODEBOOK_IN_REGISTERS:
         values = _gguf_type(quant.name.replace("_XS", "_NL")).kvalues
-        listed = np.array(values, dtype=np.int8).tobytes()
+        register_codebook = np.array(values, dtype=np.int8).tobytes()
     grid = codebook(quant, torch.device("cpu"), False)
     grid_words = 0 if grid is None else grid.numel()
     widths = tuple(field.size // 8 for field in _fields(quant))
-    return Format(quant.name, getattr(decoders, quant.name.lower()), widths, listed, grid_words)
+    return Format(
+        quant.name, getattr(decoders, quant.name.lower()), widths, register_codebook, grid_words
+    )
 
 
 @functools.cache
 def codebook(quant: QuantType, device: torch.device, wide: bool) -> torch.Tensor | None:
     """The grid of an IQ1, IQ2 or IQ3 type, as int32 words; or if `wide`, IQ2's or IQ3's as bf16."""
-    if not quant.name.startswith("IQ") or quant.name in _LISTED:
+    if not quant.name.startswith("IQ") or quant.name in _CODEBOOK_IN_REGISTERS:
         return None
     kind = _gguf_type(quant.name)
     kind.init_grid()
@@ -88,6 +91,15 @@ def codebook(quant: QuantType, device: torch.device, wide: bool) -> torch.Tensor
         shifts = torch.tensor([0, 16, 4, 20, 8, 24, 12, 28])
         return ((grid.long() + 1) << shifts).sum(1).int().to(device)
     return (grid.bfloat16() if wide else grid.to(torch.uint8).view(torch.int32)).to(device)
+
+
+def pointers(
+    part: PackedMatrix | None, wide_grid: bool = False
+) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+    """The weights and their look-up table: a codebook, or for NVFP4 each matrix's scale."""
+    if part and part.scales is not None:
+        return part.data, part.scales
+    return (part.data, codebook(part.quant, part.data.device, wide_grid)) if part else (None, None)
 
 
 @functools.cache

@@ -10,8 +10,10 @@ from torch import Tensor
 from glm_server.checkpoint.quant_types import QuantType
 from glm_server.kernels.matrix import PackedMatrix
 from glm_server.kernels.triton.quant.formats import bit_sources, codebook, format_of, stored_as
-from glm_server.kernels.triton.runtime.launch import launch, target_of
+from glm_server.kernels.triton.runtime.launch import launch
 from glm_server.planning.kernel_memory import PACKED_COLUMNS, PACKED_ROWS
+
+_TILES, _WORDS = 8, 32  # for each program
 
 
 def allocate(
@@ -34,11 +36,9 @@ def fill(matrix: PackedMatrix, first_matrix: int, first_row: int, blocks: Tensor
     matrices, rows, row_bytes = blocks.shape
     _, _, across, tile_words = matrix.data.shape
     tiles = triton.cdiv(rows, PACKED_ROWS) * across
-    interpreted = target_of(blocks.device).interpreted
-    some_tiles, some_words, some_bits = (4, 1024, 32) if interpreted else (8, 32, 1)
     launch(
         repack_kernel,
-        (matrices * triton.cdiv(tiles, some_tiles), triton.cdiv(tile_words, some_words)),
+        (matrices * triton.cdiv(tiles, _TILES), triton.cdiv(tile_words, _WORDS)),
         blocks.contiguous(),
         matrix.data[first_matrix:, first_row // PACKED_ROWS :],
         bit_sources(quant, blocks.device),
@@ -47,9 +47,8 @@ def fill(matrix: PackedMatrix, first_matrix: int, first_row: int, blocks: Tensor
         row_bytes,
         quant.row_bytes(PACKED_COLUMNS),
         tile_words,
-        TILES=some_tiles,
-        WORDS=some_words,
-        BITS=some_bits,
+        TILES=_TILES,
+        WORDS=_WORDS,
     )
 
 
@@ -81,23 +80,21 @@ def repack_kernel(
     tile_words: tl.tensor,
     TILES: tl.constexpr,
     WORDS: tl.constexpr,
-    BITS: tl.constexpr,
 ) -> None:
     across = tl.cdiv(row_bytes, block_bytes)
     tiles = tl.cdiv(rows, 16) * across
     programs = tl.cdiv(tiles, TILES)
     matrix = (tl.program_id(0) // programs).to(tl.int64)
-    tile = tl.program_id(0) % programs * TILES + tl.arange(0, TILES)[:, None, None]
-    word = tl.program_id(1) * WORDS + tl.arange(0, WORDS)[None, :, None]
+    tile = tl.program_id(0) % programs * TILES + tl.arange(0, TILES)[:, None]
+    word = tl.program_id(1) * WORDS + tl.arange(0, WORDS)[None, :]
     wanted = (tile < tiles) & (word < tile_words)
     first_row, first_byte = tile // across * 16, tile % across * block_bytes
     corner = blocks + (matrix * rows + first_row) * row_bytes + first_byte
-    words = tl.full([TILES, WORDS, 1], 0, tl.int32)
-    for first_bit in range(0, 32, BITS):
-        bit = first_bit + tl.arange(0, BITS)[None, None, :]
+    words = tl.full([TILES, WORDS], 0, tl.int32)
+    for bit in range(32):
         source = tl.load(bit_sources + word * 32 + bit, word < tile_words, -1)
         row, byte = source >> 16, (source & 0xFFFF) >> 3
         inside = (source >= 0) & (first_row + row < rows) & (first_byte + byte < row_bytes)
         value = tl.load(corner + (row * row_bytes + byte), wanted & inside, 0).to(tl.int32)
-        words |= tl.sum(((value >> (source & 7)) & 1) << bit, 2, keep_dims=True)
+        words |= ((value >> (source & 7)) & 1) << bit
     tl.store(packed + matrix * matrix_words + tile.to(tl.int64) * tile_words + word, words, wanted)

@@ -3,12 +3,10 @@
 import triton
 import triton.language as tl
 
-from glm_server.kernels.triton.runtime.primitives import INTERPRETED, inline
-
 
 @triton.constexpr_function
 def _copy_code(words: int, threads: int) -> str:
-    """Every grid is a multiple of 256 words, and so of the threads that copy it."""
+    """Every codebook is a multiple of 256 words, so the copying threads divide it evenly."""
     copiers = min(threads, 256)
     copies = "".join(
         f"ld.global.nc.b32 word, [from+{4 * first}]; st.shared.b32 [to+{4 * first}], word;"
@@ -21,11 +19,11 @@ def _copy_code(words: int, threads: int) -> str:
     )
 
 
-@inline
-def grid_for(book: tl.tensor, FORMAT: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
-    """`book`, or with TILE.shared_grid the address of a copy."""
-    if TILE.shared_grid and FORMAT.grid_words > 0 and not INTERPRETED:
+@triton.jit
+def grid_for(lut: tl.tensor, FORMAT: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+    """`lut`, or with TILE.shared_grid the address of a copy."""
+    if TILE.shared_grid and FORMAT.grid_words > 0:
         code: tl.constexpr = _copy_code(FORMAT.grid_words, 32 * TILE.warps)
-        return tl.inline_asm_elementwise(code, "=&r,l", [book.to(tl.int64)], tl.int32, False, 1)
+        return tl.inline_asm_elementwise(code, "=&r,l", [lut.to(tl.int64)], tl.int32, False, 1)
     else:
-        return book
+        return lut

@@ -4,13 +4,12 @@
 called `await_inputs`, and every one of its programs must call that.
 """
 
+import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from glm_server.kernels.triton.runtime.primitives import inline
 
-
-@inline
+@triton.jit
 def await_inputs(OVERLAP: tl.constexpr) -> None:
     """In this order, at most one kernel waits behind the one that runs."""
     if OVERLAP:
@@ -18,8 +17,8 @@ def await_inputs(OVERLAP: tl.constexpr) -> None:
         gdc_launch_dependents()
 
 
-@inline
-def request_words(start: tl.tensor, words: tl.tensor) -> None:
+@triton.jit
+def prefetch_to_l2(start: tl.tensor, words: tl.tensor) -> None:
     """Asks for `words` of weights, a multiple of four, to be brought into L2. From SM90."""
     code: tl.constexpr = (
         "{ .reg .pred first; mov.u32 $0, %tid.x; setp.eq.u32 first, $0, 0;"

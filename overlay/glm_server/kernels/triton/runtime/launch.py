@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import triton
 
 from glm_server.base.environment import LAUNCH_OVERLAP_VARIABLE, is_on
 
@@ -20,12 +19,8 @@ class Target:
     """What a choice of tiles depends on."""
 
     name: str
-    capability: int  # 120 for SM120; 0 for the interpreter
+    capability: int  # 120 for SM120
     multiprocessors: int
-
-    @property
-    def interpreted(self) -> bool:
-        return self.capability == 0
 
     @property
     def has_fp8(self) -> bool:
@@ -41,10 +36,9 @@ class Target:
 
 
 _OVERLAP_IS_ON = is_on(LAUNCH_OVERLAP_VARIABLE, default=True)
-INTERPRETER = Target("interpreter", 0, 1)
+_FOR_META_TENSORS = Target("meta", 120, 188)  # nothing is launched, so any card will do
 _TYPES = {
     torch.bfloat16: "bf16",
-    torch.float16: "f16",
     torch.float32: "f32",
     torch.uint8: "u8",
     torch.int32: "i32",
@@ -99,12 +93,12 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
         overlaps = target_of(args[0].device).overlaps_launches
         options |= {"OVERLAP": overlaps, "launch_pdl": overlaps}
     if active := _recording.get():
-        active[1].append(KernelLaunch(kernel, grid, tuple(map(_hollow, args)), options))
+        active[1].append(KernelLaunch(kernel, grid, tuple(map(_without_storage, args)), options))
     elif not args[0].is_meta:
         kernel[grid](*args, **options)
 
 
-def _hollow(argument: Any) -> Any:
+def _without_storage(argument: Any) -> Any:
     """A tensor's type and alignment without its memory, which a record must not keep alive."""
     if not isinstance(argument, torch.Tensor) or argument.is_meta:
         return argument
@@ -114,10 +108,10 @@ def _hollow(argument: Any) -> Any:
 def target_of(device: torch.device) -> Target:
     if active := _recording.get():
         return active[0]
-    if triton.knobs.runtime.interpret or device.type == "meta":
-        return INTERPRETER
+    if device.type == "meta":
+        return _FOR_META_TENSORS
     if device.type != "cuda":
-        raise RuntimeError(f"Triton kernels on {device} need TRITON_INTERPRET=1")
+        raise RuntimeError(f"the Triton kernels run only on a GPU, not on {device}")
     return _card(device)
 
 
@@ -127,6 +121,11 @@ def _card(device: torch.device) -> Target:
     return Target(card.name, card.major * 10 + card.minor, card.multi_processor_count)
 
 
-def rows_of(values: torch.Tensor) -> torch.Tensor:
+def require_bf16(activations: torch.Tensor) -> None:
+    if activations.dtype != torch.bfloat16:
+        raise ValueError(f"the Triton kernels take bf16 activations, not {activations.dtype}")
+
+
+def contiguous_rows(values: torch.Tensor) -> torch.Tensor:
     """`values`, copied only if its last axis is strided."""
     return values if values.stride(-1) == 1 else values.contiguous()

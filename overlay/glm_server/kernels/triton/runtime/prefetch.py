@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from glm_server.kernels.triton.runtime.dependent_launch import await_inputs, request_words
+from glm_server.kernels.triton.runtime.dependent_launch import await_inputs, prefetch_to_l2
 from glm_server.kernels.triton.runtime.launch import launch, target_of
 
 _WORDS = 1 << 14
@@ -30,5 +30,5 @@ def prefetch_kernel(
     weights: tl.tensor, words: tl.tensor, WORDS: tl.constexpr, OVERLAP: tl.constexpr
 ) -> None:
     first = tl.program_id(0) * WORDS
-    request_words(weights.to(tl.pointer_type(tl.int32)) + first, tl.minimum(words - first, WORDS))
+    prefetch_to_l2(weights.to(tl.pointer_type(tl.int32)) + first, tl.minimum(words - first, WORDS))
     await_inputs(OVERLAP)

@@ -1,30 +1,14 @@
-"""Single GPU instructions, each with a spelled-out twin for the interpreter.
+"""Small device functions that the kernels share. Most are one PTX instruction.
 
-The interpreter refuses inline assembly, and gets bf16 arithmetic and fp8 casts wrong.
-A "pair" is a uint32 that holds two 16-bit floats, the first in its low half.
+A "pair" is a uint32 that holds two bf16 values, the first in its low half.
 """
-
-from dataclasses import replace
-from typing import Any
 
 import triton
 import triton.language as tl
 
 from glm_server.planning.geometry import FP8_MAX, FP8_MIN_PEAK
 
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 _FP8_MAX, _FP8_MIN_PEAK = tl.constexpr(FP8_MAX), tl.constexpr(FP8_MIN_PEAK)
-
-if INTERPRETED:
-    from triton.runtime.interpreter import interpreter_builder
-
-    # It would test each integer operation for overflow, and then drop the answer.
-    interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
-
-
-def inline(function: Any) -> Any:
-    """triton.jit for a helper. The interpreter spends milliseconds entering a jitted one."""
-    return function if INTERPRETED else triton.jit(function)
 
 
 @triton.constexpr_function
@@ -32,150 +16,90 @@ def power_of_2(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
-@inline
-def weave(even: tl.tensor, odd: tl.tensor) -> tl.tensor:
+@triton.jit
+def interleave(even: tl.tensor, odd: tl.tensor) -> tl.tensor:
     """Two [a, b, n] to [a, b, 2 n], alternating."""
     return tl.join(even, odd).reshape(even.shape[0], even.shape[1], 2 * even.shape[2])
 
 
-@inline
-def widen(values: tl.tensor) -> tl.tensor:
-    if INTERPRETED and values.dtype == tl.bfloat16:
-        bits = values.to(tl.uint16, bitcast=True).to(tl.uint32) << 16
-        return bits.to(tl.float32, bitcast=True)
-    else:
-        return values.to(tl.float32)
-
-
-@inline
-def narrow(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """fp32 to DTYPE, to the nearest."""
-    if INTERPRETED and tl.bfloat16 == DTYPE:
-        bits = values.to(tl.uint32, bitcast=True)
-        bits = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-        return bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
-    else:
-        return values.to(DTYPE)
-
-
-@inline
-def flip(bits: tl.tensor) -> tl.tensor:
-    """Between a float's bits and an int32 in the same order; it is its own inverse."""
+@triton.jit
+def ordered_bits(bits: tl.tensor) -> tl.tensor:
+    """Maps a float's bits to an int32 that sorts as the float does, and back again."""
     return bits ^ ((bits >> 31) & 0x7FFFFFFF)
 
 
-@inline
-def load_ranks(scores: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """fp32 scores as int32 in the same order, above -2**31. -0 ties with 0.
+@triton.jit
+def load_sort_keys(scores: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Loads fp32 scores as int32 that sort the same way, all above -2**31. -0 ties with 0.
 
-    They are read as integers: a compiler may change the bits of a float that is NaN, and two
-    passes that ranked it differently would leave entries of a selection unwritten.
+    They are loaded as integers because a compiler may change the bits of a NaN. Two passes would
+    then sort it differently, and leave entries of a selection unwritten.
     """
     bits = tl.load(scores.to(tl.pointer_type(tl.int32)), mask, 0)
-    return flip(bits) - (bits >> 31)
+    return ordered_bits(bits) - (bits >> 31)
 
 
-@inline
-def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
-    if INTERPRETED:
-        left, right = widen(left), widen(right)
-    if left.dtype == tl.float32:
-        return tl.dot(left, right, total, input_precision="ieee")
-    else:
-        return tl.dot(left, right, total)
-
-
-@inline
+@triton.jit
 def unpair(pairs: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
     """[a, b, n] pairs to [a, b, 2 n] floats."""
-    halves = weave(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16))
+    halves = interleave(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16))
     return halves.to(HALF, bitcast=True)
 
 
-@inline
-def twice(values: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+@triton.jit
+def to_pairs(values: tl.tensor) -> tl.tensor:
     """Pairs that hold each fp32 value in both halves."""
-    if INTERPRETED:
-        return narrow(values, HALF).to(tl.uint16, bitcast=True).to(tl.uint32) * 0x10001
-    else:
-        kind: tl.constexpr = "f16x2" if tl.float16 == HALF else "bf16x2"
-        code: tl.constexpr = "cvt.rn." + kind + ".f32 $0, $1, $1;"
-        return tl.inline_asm_elementwise(code, "=r,r", [values], tl.uint32, True, 1)
+    code: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $1, $1;"
+    return tl.inline_asm_elementwise(code, "=r,r", [values], tl.uint32, True, 1)
 
 
-@inline
-def fma_pairs(a: tl.tensor, b: tl.tensor, c: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
-    if INTERPRETED:
-        a, b = tl.broadcast(a, b)
-        a, c = tl.broadcast(a, c)
-        exact = widen(unpair(a, HALF)) * widen(unpair(b, HALF)) + widen(unpair(c, HALF))
-        halves = narrow(exact, HALF).to(tl.uint16, bitcast=True).to(tl.uint32)
-        low, high = tl.split(halves.reshape(a.shape[0], a.shape[1], a.shape[2], 2))
-        return low | (high << 16)
-    else:
-        kind: tl.constexpr = "f16x2" if tl.float16 == HALF else "bf16x2"
-        code: tl.constexpr = "fma.rn." + kind + " $0, $1, $2, $3;"
-        return tl.inline_asm_elementwise(code, "=r,r,r,r", [a, b, c], tl.uint32, True, 1)
+@triton.jit
+def fma_pairs(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    code: tl.constexpr = "fma.rn.bf16x2 $0, $1, $2, $3;"
+    return tl.inline_asm_elementwise(code, "=r,r,r,r", [a, b, c], tl.uint32, True, 1)
 
 
-@inline
+@triton.jit
 def flip_bits(base: tl.tensor, words: tl.tensor, MASK: tl.constexpr) -> tl.tensor:
-    """base ^ (words & MASK). Left to itself, the compiler spends two instructions on it."""
-    if INTERPRETED:
-        return base ^ (words & MASK)
-    else:
-        operands = [words, tl.full([], MASK, tl.uint32), base]
-        code: tl.constexpr = "lop3.b32 $0, $1, $2, $3, 0x6a;"
-        return tl.inline_asm_elementwise(code, "=r,r,r,r", operands, tl.uint32, True, 1)
+    """base ^ (words & MASK), in one instruction. The compiler would use two."""
+    operands = [words, tl.full([], MASK, tl.uint32), base]
+    code: tl.constexpr = "lop3.b32 $0, $1, $2, $3, 0x6a;"
+    return tl.inline_asm_elementwise(code, "=r,r,r,r", operands, tl.uint32, True, 1)
 
 
-@inline
-def pick_bytes(low: tl.tensor, high: tl.tensor, picks: tl.tensor) -> tl.tensor:
-    """Byte i is the one of `low` and `high`'s eight that nibble i of `picks` (0 to 7) names."""
-    if INTERPRETED:
-        choices = (high.to(tl.uint64) << 32) | low.to(tl.uint64)
-        picked = picks * 0
-        for i in tl.static_range(4):
-            byte = (choices >> ((picks >> 4 * i) & 7).to(tl.uint64) * 8) & 0xFF
-            picked |= byte.to(tl.uint32) << 8 * i
-        return picked
-    else:
-        code: tl.constexpr = "prmt.b32 $0, $1, $2, $3;"
-        return tl.inline_asm_elementwise(code, "=r,r,r,r", [low, high, picks], tl.uint32, True, 1)
+@triton.jit
+def permute_bytes(low: tl.tensor, high: tl.tensor, picks: tl.tensor) -> tl.tensor:
+    """CUDA's __byte_perm: nibble i of `picks` chooses byte i from the eight of `low` and `high`."""
+    code: tl.constexpr = "prmt.b32 $0, $1, $2, $3;"
+    return tl.inline_asm_elementwise(code, "=r,r,r,r", [low, high, picks], tl.uint32, True, 1)
 
 
-@inline
+@triton.jit
 def look_up(table: tl.tensor, index: tl.tensor, WORDS: tl.constexpr) -> tl.tensor:
     """[a, b, n] indices to their [a, b, n * WORDS] words.
 
-    A tl.load would be staged through shared memory like the weights; this one stays in L1.
+    Triton would pipeline a tl.load through shared memory, like the weights. This one reads L1.
     """
-    if INTERPRETED:
-        offsets = index.to(tl.int32)[:, :, :, None] * WORDS + tl.arange(0, WORDS)
-        words = tl.load(table + offsets).to(tl.uint32, bitcast=True)
-        return words.reshape(index.shape[0], index.shape[1], index.shape[2] * WORDS)
+    shared: tl.constexpr = table.dtype == tl.int32  # an address from `grid_for`
+    code: tl.constexpr = _look_up_code(WORDS, shared)
+    operands = [table.to(tl.int64), index * (4 * WORDS)]
+    if WORDS == 1:
+        return tl.inline_asm_elementwise(code, "=r,l,r", operands, index.dtype, True, 1)
+    elif WORDS == 2:
+        a, b = tl.inline_asm_elementwise(
+            code, "=r,=r,l,r", operands, (index.dtype, index.dtype), True, 1
+        )
+        return interleave(a, b)
     else:
-        shared: tl.constexpr = table.dtype == tl.int32  # an address from `grid_for`
-        operands = [table.to(tl.int64), index * (4 * WORDS)]
-        if WORDS == 1:
-            return tl.inline_asm_elementwise(
-                _look_up_code(1, shared), "=r,l,r", operands, index.dtype, True, 1
-            )
-        elif WORDS == 2:
-            a, b = tl.inline_asm_elementwise(
-                _look_up_code(2, shared), "=r,=r,l,r", operands, (index.dtype, index.dtype), True, 1
-            )
-            return weave(a, b)
-        else:
-            a, b, c, d = tl.inline_asm_elementwise(
-                _look_up_code(4, shared),
-                "=r,=r,=r,=r,l,r",
-                operands,
-                (index.dtype, index.dtype, index.dtype, index.dtype),
-                True,
-                1,
-            )
-            return weave(weave(a, c), weave(b, d))
+        a, b, c, d = tl.inline_asm_elementwise(
+            code,
+            "=r,=r,=r,=r,l,r",
+            operands,
+            (index.dtype, index.dtype, index.dtype, index.dtype),
+            True,
+            1,
+        )
+        return interleave(interleave(a, c), interleave(b, d))
 
 
 @triton.constexpr_function
@@ -192,9 +116,9 @@ def _look_up_code(words: int, shared: bool) -> str:
     )
 
 
-@inline
+@triton.jit
 def from_e4m3(codes: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
-    """uint8 to fp16, exactly. Cards before SM89 have no such type."""
+    """uint8 to fp16, exactly. NATIVE needs SM89, the first with an e4m3 type."""
     if NATIVE:
         return codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
     else:
@@ -203,21 +127,21 @@ def from_e4m3(codes: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
         return shrunk * 256.0
 
 
-@inline
-def from_e4m3_twin(twins: tl.tensor, HIGH: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
-    """The low or the high byte of each int16, as fp16."""
+@triton.jit
+def from_packed_e4m3(packed: tl.tensor, HIGH: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
+    """Each int16 holds two e4m3 values. Returns the low or the high one, as fp16."""
     if NATIVE:
         code: tl.constexpr = (
             "{ .reg .b32 sorted; .reg .b16 low, high; prmt.b32 sorted, $1, 0, 0x3120;"
             "mov.b32 {low, high}, sorted; cvt.rn.f16x2.e4m3x2 $0, "
         )
         which: tl.constexpr = "high; }" if HIGH else "low; }"
-        return tl.inline_asm_elementwise(code + which, "=r,r", [twins], tl.float16, True, 2)
+        return tl.inline_asm_elementwise(code + which, "=r,r", [packed], tl.float16, True, 2)
     else:
-        return from_e4m3(twins >> 8 if HIGH else twins, False)
+        return from_e4m3(packed >> 8 if HIGH else packed, False)
 
 
-@inline
+@triton.jit
 def to_e4m3(values: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
     """fp32 within +-448 to uint8, to the nearest."""
     if NATIVE:
@@ -232,7 +156,7 @@ def to_e4m3(values: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
         return (tl.where(size < 0.015625, subnormal, normal) | sign).to(tl.uint8)
 
 
-@inline
+@triton.jit
 def to_fp8(values: tl.tensor, NATIVE: tl.constexpr) -> tl.tuple:
     """fp32 [rows, n] to e4m3 bytes, and a scale for each row."""
     scales = tl.maximum(tl.max(tl.abs(values), 1), _FP8_MIN_PEAK) * (1 / _FP8_MAX)
