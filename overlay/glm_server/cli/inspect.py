@@ -46,7 +46,7 @@ def inspect(
         "Architecture": facts["architecture"]
         + (", which glm-server cannot serve" if foreign else ""),
         "Size": f"{size} in {len(headers.tensors):,} tensors",
-        "ShardedAttention": f"{len(headers.files):,}, from {headers.files[0]}",
+        "Shards": f"{len(headers.files):,}, from {headers.files[0]}",
     }
     if not foreign:
         checked = servable(headers, index_sharing)

@@ -7,16 +7,7 @@ from typing import Any
 from glm_server.planning.alternatives import alternatives_to, bytes_read, collectives, reason_for
 from glm_server.planning.plan import Plan
 
-_HEADINGS = (
-    "TP",
-    "PP",
-    "ShardedAttention",
-    "Cache",
-    "Tokens",
-    "Conversations",
-    "GB read",
-    "Collectives",
-)
+_HEADINGS = "TP", "PP", "Shards", "Cache", "Tokens", "Conversations", "GB read", "Collectives"
 
 
 def facts_of(plan: Plan) -> dict[str, Any]:
