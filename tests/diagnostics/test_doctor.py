@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from glm_server.diagnostics.doctor import collectives, cuda, environment, examination, ranks
+from glm_server.diagnostics.doctor import checks, collectives, cuda, environment, ranks
 from glm_server.diagnostics.finding import Finding
 from glm_server.machine import pcie, service, toolchain
 from glm_server.machine.gpus import Gpu
@@ -47,12 +47,10 @@ def examine(tmp_path, monkeypatch):
     def run(changes=None, cu_init=0, capability=(12, 0)):
         write_tree(tmp_path / "root", HEALTHY | (changes or {}))
         stand_in_libcuda(cu_init)
-        monkeypatch.setattr(
-            examination, "visible_gpus", lambda: [Gpu(0, "", "RTX", capability, 1, 1)]
-        )
+        monkeypatch.setattr(checks, "visible_gpus", lambda: [Gpu(0, "", "RTX", capability, 1, 1)])
         monkeypatch.setattr(environment, "check_toolchain", lambda: Finding("toolchain", "ok", ""))
         monkeypatch.setattr(cuda, "check_host_copies", lambda: Finding("PCIe speed", "ok", ""))
-        return {f.name: f for f in examination.examine(tmp_path / "root") if f.remedy}
+        return {f.name: f for f in checks.examine(tmp_path / "root") if f.remedy}
 
     return run
 
@@ -130,7 +128,7 @@ def test_a_denied_node(examine, monkeypatch, number, phrase):
 def test_a_narrow_link(tmp_path, lanes, status):
     (tmp_path / "current_link_width").write_text(f"{lanes}\n")
     (tmp_path / "max_link_width").write_text("16\n")
-    assert examination.pci.check_link_widths([tmp_path]).status == status
+    assert checks.pci.check_link_widths([tmp_path]).status == status
 
 
 @pytest.mark.parametrize(("rates", "status"), [("[52.1, 26.0]", "ok"), ("[52.1, 12.4]", "warn")])
@@ -262,7 +260,7 @@ def test_the_linker_gets_the_64_bit_driver(tmp_path, monkeypatch, folder):
 
 def test_without_a_gpu_it_says_so(tmp_path, monkeypatch):
     monkeypatch.setattr(environment, "check_toolchain", lambda: Finding("toolchain", "ok", ""))
-    assert "no NVIDIA GPU" in {f.name: f.detail for f in examination.examine(tmp_path)}["cards"]
+    assert "no NVIDIA GPU" in {f.name: f.detail for f in checks.examine(tmp_path)}["cards"]
 
 
 def test_the_command_compiles_with_the_pinned_toolchain(tmp_path):

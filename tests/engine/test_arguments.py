@@ -125,11 +125,11 @@ def test_an_unpatched_sglang_names_the_command(resolve, monkeypatch, capsys):
 
 @pytest.mark.parametrize("kind", ["Around", "Instead"])
 def test_a_hook_whose_target_has_gone_stops_the_process(sglang_plugin, monkeypatch, kind):
-    from glm_server.engine import plugin, registration
-    from glm_server.engine.hooks import table
+    from glm_server.engine import plugin
+    from glm_server.engine.hooks import registries, table
 
     hook = getattr(table, kind)("sglang.srt.utils.moved_away", print)
-    monkeypatch.setattr(registration, "register_all", lambda patched: hook.install())
+    monkeypatch.setattr(registries, "register_all", lambda patched: hook.install())
     with pytest.raises(SystemExit, match="plugin failed"):
         plugin.register()
     table.HookRegistry._hooks.pop(hook.target, None)

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import typer
 
 from glm_server.cli import options
-from glm_server.diagnostics.doctor.examination import examine
+from glm_server.diagnostics.doctor.checks import examine
 from glm_server.diagnostics.finding import Finding
 from glm_server.machine.service import adopt_gpu_variables
 

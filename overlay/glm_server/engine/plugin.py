@@ -15,7 +15,7 @@ def register() -> None:
     try:
         with exit_on_refusal():
             patched = not missing_patches()
-        from glm_server.engine.registration import register_all
+        from glm_server.engine.hooks.registries import register_all
 
         register_all(patched=patched)
     except Exception:

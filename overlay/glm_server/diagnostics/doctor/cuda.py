@@ -107,7 +107,7 @@ def check_pcie_all_reduce(gpus: Sequence[Gpu], backend: str = "nccl") -> Finding
     if not interconnect.allows_peer_traffic():
         return Finding(name, "skip", f"{_NO_PEER_TRAFFIC} keeps it off")
     pcie.forget()
-    passed, detail = _on_ranks("pcie_race", backend, ranks, seconds=900)  # it compiles first
+    passed, detail = _on_ranks("pcie_all_reduce", backend, ranks, seconds=900)  # it compiles first
     if not passed:
         return Finding(name, "warn", f"stays off: {detail}", "mend iommu and acs, for more speed")
     times = json.loads(detail)
