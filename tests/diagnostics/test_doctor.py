@@ -50,7 +50,7 @@ def examine(tmp_path, monkeypatch):
         monkeypatch.setattr(checks, "visible_gpus", lambda: [Gpu(0, "", "RTX", capability, 1, 1)])
         monkeypatch.setattr(environment, "check_toolchain", lambda: Finding("toolchain", "ok", ""))
         monkeypatch.setattr(cuda, "check_host_copies", lambda: Finding("PCIe speed", "ok", ""))
-        return {f.name: f for f in checks.examine(tmp_path / "root") if f.remedy}
+        return {f.name: f for f in checks.run_checks(tmp_path / "root") if f.remedy}
 
     return run
 
@@ -133,7 +133,7 @@ def test_a_narrow_link(tmp_path, lanes, status):
 
 @pytest.mark.parametrize(("rates", "status"), [("[52.1, 26.0]", "ok"), ("[52.1, 12.4]", "warn")])
 def test_a_slow_link(monkeypatch, rates, status):
-    monkeypatch.setattr(cuda, "run_bounded", lambda *_: (True, rates))
+    monkeypatch.setattr(cuda, "run_with_timeout", lambda *_: (True, rates))
     assert (finding := cuda.check_host_copies()).status == status
     assert finding.detail.startswith("52, ")
 
@@ -193,7 +193,7 @@ def test_a_check_by_hand_gets_the_settings_of_the_service(tmp_path, monkeypatch)
 
 def test_the_ranks_of_a_check_get_the_settings_of_a_server(monkeypatch):
     given = {}
-    monkeypatch.setattr(cuda, "run_bounded", lambda *it: given.update(it[2]) or (True, ""))
+    monkeypatch.setattr(cuda, "run_with_timeout", lambda *it: given.update(it[2]) or (True, ""))
     cuda.check_all_reduce(2)
     assert given["NCCL_CUMEM_ENABLE"] == given["NCCL_CUMEM_HOST_ENABLE"] == "0"
 
@@ -260,10 +260,10 @@ def test_the_linker_gets_the_64_bit_driver(tmp_path, monkeypatch, folder):
 
 def test_without_a_gpu_it_says_so(tmp_path, monkeypatch):
     monkeypatch.setattr(environment, "check_toolchain", lambda: Finding("toolchain", "ok", ""))
-    assert "no NVIDIA GPU" in {f.name: f.detail for f in checks.examine(tmp_path)}["cards"]
+    assert "no NVIDIA GPU" in {f.name: f.detail for f in checks.run_checks(tmp_path)}["cards"]
 
 
 def test_the_command_compiles_with_the_pinned_toolchain(tmp_path):
-    checks = json.loads(run_cli("doctor", "--json", XDG_CACHE_HOME=str(tmp_path)).stdout)["checks"]
-    statuses = {check["name"]: check["status"] for check in checks}
+    results = json.loads(run_cli("doctor", "--json", XDG_CACHE_HOME=str(tmp_path)).stdout)["checks"]
+    statuses = {check["name"]: check["status"] for check in results}
     assert [statuses[name] for name in ("toolchain", "pins", "patches")] == ["ok"] * 3

@@ -24,7 +24,7 @@ def contents(root):
 
 
 @pytest.fixture
-def stock(tmp_path, monkeypatch):
+def unpatched(tmp_path, monkeypatch):
     root = tmp_path / "site"
     for file in FILES:
         (root / file).parent.mkdir(parents=True, exist_ok=True)
@@ -34,41 +34,41 @@ def stock(tmp_path, monkeypatch):
     return root
 
 
-def test_reverting_restores_the_bytes_of_sglangs_wheel(stock):
+def test_reverting_restores_the_bytes_of_sglangs_wheel(unpatched):
     recorded = {str(file): file.hash for file in metadata.files("sglang")}
     for file in FILES:
-        digest = base64.urlsafe_b64encode(hashlib.sha256((stock / file).read_bytes()).digest())
+        digest = base64.urlsafe_b64encode(hashlib.sha256((unpatched / file).read_bytes()).digest())
         assert digest.decode().rstrip("=") == recorded[file].value
 
 
-def test_applying_equals_git_apply_and_is_idempotent(stock, tmp_path):
-    expected = shutil.copytree(stock, tmp_path / "by git")
+def test_applying_equals_git_apply_and_is_idempotent(unpatched, tmp_path):
+    expected = shutil.copytree(unpatched, tmp_path / "by git")
     subprocess.run(
         ["git", "apply", *sorted(ROOT.glob("patches/*.patch"))], cwd=expected, check=True
     )
     assert apply.missing_patches()
     assert len(apply.set_patched(True)) == len(FILES)
     assert apply.set_patched(True) == apply.missing_patches() == []
-    assert contents(stock) == contents(expected)
+    assert contents(unpatched) == contents(expected)
 
 
-def test_a_hard_link_into_a_package_cache_stays_stock(stock, tmp_path):
-    (tmp_path / "cached").hardlink_to(stock / FILES[0])
+def test_a_hard_link_into_a_package_cache_stays_unpatched(unpatched, tmp_path):
+    (tmp_path / "cached").hardlink_to(unpatched / FILES[0])
     before = (tmp_path / "cached").read_bytes()
     apply.set_patched(True)
-    assert (tmp_path / "cached").read_bytes() == before != (stock / FILES[0]).read_bytes()
+    assert (tmp_path / "cached").read_bytes() == before != (unpatched / FILES[0]).read_bytes()
 
 
-def test_one_conflict_changes_nothing(stock):
-    (stock / shipped_hunks()[-1].file).write_text("edited")
-    before = contents(stock)
+def test_one_conflict_changes_nothing(unpatched):
+    (unpatched / shipped_hunks()[-1].file).write_text("edited")
+    before = contents(unpatched)
     with pytest.raises(Refusal, match="was edited"):
         apply.set_patched(True)
-    assert contents(stock) == before
+    assert contents(unpatched) == before
 
 
-def test_a_full_disk_changes_nothing(stock, monkeypatch):
-    before, room = contents(stock), iter(range(2))
+def test_a_full_disk_changes_nothing(unpatched, monkeypatch):
+    before, room = contents(unpatched), iter(range(2))
 
     def fsync(_):
         if next(room, None) is None:
@@ -77,10 +77,10 @@ def test_a_full_disk_changes_nothing(stock, monkeypatch):
     monkeypatch.setattr("os.fsync", fsync)
     with pytest.raises(Refusal, match="No space"):
         apply.set_patched(True)
-    assert contents(stock) == before
+    assert contents(unpatched) == before
 
 
-def test_an_interrupted_run_is_noticed_and_finished(stock, monkeypatch):
+def test_an_interrupted_run_is_noticed_and_finished(unpatched, monkeypatch):
     rename = Path.replace
 
     def rename_then_die(path, target):
@@ -94,7 +94,7 @@ def test_an_interrupted_run_is_noticed_and_finished(stock, monkeypatch):
         apply.require_patches()
     apply.set_patched(True)
     assert apply.missing_patches() == []
-    assert sorted(map(str, contents(stock))) == FILES
+    assert sorted(map(str, contents(unpatched))) == FILES
 
 
 @pytest.mark.parametrize("command", [("patch", "apply"), ("serve", "--port", 1)])

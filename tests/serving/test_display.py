@@ -70,9 +70,9 @@ def test_a_log_that_is_not_read_holds_nothing_up():
 @pytest.mark.parametrize("megabytes", [1, 9])
 def test_what_is_lost_is_counted(megabytes):
     reader, writer = os.pipe()
-    outlet, read = NonBlockingWriter(writer), b""
+    output, read = NonBlockingWriter(writer), b""
     for _ in range(megabytes):
-        outlet.write("x" * (1 << 20))
+        output.write("x" * (1 << 20))
     time.sleep(0.1)
     while len(read) < megabytes << 20 and not read.endswith(b"lost\n"):
         read += os.read(reader, 1 << 20)

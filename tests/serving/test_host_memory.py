@@ -18,7 +18,7 @@ def plan(hollow):
 
 
 @pytest.mark.parametrize(
-    ("ram", "tier", "memlock", "status", "phrase"),
+    ("ram", "ram_cache", "memlock", "status", "phrase"),
     [
         (Ram(128 * GIB, 120 * GIB), 0, -1, None, None),
         (Ram(128 * GIB, 120 * GIB), 0, 8 << 20, None, None),  # CUDA pins past this limit
@@ -27,14 +27,14 @@ def plan(hollow):
         (Ram(128 * GIB, 20 * GIB), 0, -1, 75, "would fit"),
     ],
 )
-def test_what_is_pinned_must_have_room(plan, monkeypatch, ram, tier, memlock, status, phrase):
+def test_what_is_pinned_must_have_room(plan, monkeypatch, ram, ram_cache, memlock, status, phrase):
     monkeypatch.setattr(host_memory, "usable_ram", lambda: ram)
     monkeypatch.setattr(resource, "getrlimit", lambda _: (0, memlock))
     if status is None:
-        assert host_memory.check_room(plan, tier) is None
+        assert host_memory.check_pinned_ram(plan, ram_cache) is None
         return
     with pytest.raises(Refusal, match=phrase) as refusal:
-        host_memory.check_room(plan, tier)
+        host_memory.check_pinned_ram(plan, ram_cache)
     assert refusal.value.exit_status == status
 
 

@@ -18,7 +18,7 @@ import httpx
 import psutil
 import pytest
 
-from glm_server.base.errors import PassingRefusal
+from glm_server.base.errors import TransientRefusal
 from glm_server.demo.lines import DEMO_MODEL
 from glm_server.serving.client import Client
 from glm_server.serving.scratch import scratch_folder
@@ -177,7 +177,10 @@ def test_a_disk_that_fills_up_does_not_end_the_server(tmp_path):
 
 def test_a_start_on_a_full_disk_names_it(monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
-    with pytest.raises(PassingRefusal, match=f"{tempfile.gettempdir()} is full"), scratch_folder():
+    with (
+        pytest.raises(TransientRefusal, match=f"{tempfile.gettempdir()} is full"),
+        scratch_folder(),
+    ):
         pass
 
 

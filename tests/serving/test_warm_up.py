@@ -95,7 +95,7 @@ def test_no_prefill_needs_a_kernel_that_the_warm_up_did_not(hollow, tp, shards, 
                 step = replace(
                     cache.step(each, each), is_prefill=True, spans=spans, max_length=longest
                 )
-                hidden = decoder.finish(decoder(decoder.begin(each), step))
+                hidden = decoder.final_norm(decoder(decoder.embed(each), step))
                 decoder.head.logits(hidden[:SCORED_TOKENS])
         return {(it.name, str(it.source[2])) for it in variants_of(launches, 120)}
 

@@ -21,7 +21,7 @@ class Refusal(Exception):
         return f"{self.subject}: {self.cause}\n  fix: {self.remedy}"
 
 
-class PassingRefusal(Refusal):
+class TransientRefusal(Refusal):
     """One that may pass by itself, so that a service manager should try again."""
 
     exit_status = 75

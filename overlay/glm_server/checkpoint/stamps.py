@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from glm_server.base.errors import PassingRefusal
+from glm_server.base.errors import TransientRefusal
 
 Stamp = tuple[int, int, int]
 
@@ -20,8 +20,10 @@ def stamp_of(file: str | int) -> Stamp | None:
     return facts.st_ino, facts.st_size, facts.st_mtime_ns
 
 
-def changed(file: str) -> PassingRefusal:
-    return PassingRefusal(file, "it changed while loading", "start again, once it is written whole")
+def changed(file: str) -> TransientRefusal:
+    return TransientRefusal(
+        file, "it changed while loading", "start again, once it is written whole"
+    )
 
 
 class Stamps:

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import typer
 
 from glm_server.cli import options
-from glm_server.diagnostics.doctor.checks import examine
+from glm_server.diagnostics.doctor.checks import run_checks
 from glm_server.diagnostics.finding import Finding
 from glm_server.machine.service import adopt_gpu_variables
 
@@ -17,7 +17,7 @@ from glm_server.machine.service import adopt_gpu_variables
 def doctor(as_json: options.AsJson = False) -> None:
     """Check this host. Each failure names its remedy, and makes the exit status 1."""
     adopt_gpu_variables()
-    raise typer.Exit(report(examine(), as_json))
+    raise typer.Exit(report(run_checks(), as_json))
 
 
 def report(findings: Iterable[Finding], as_json: bool) -> int:

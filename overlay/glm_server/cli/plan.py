@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from glm_server.base.errors import PassingRefusal, Refusal
+from glm_server.base.errors import Refusal, TransientRefusal
 from glm_server.checkpoint.local import Model, foreign_architecture, servable
 from glm_server.checkpoint.metadata import Metadata
 from glm_server.checkpoint.split_files import GgufSet
@@ -44,12 +44,12 @@ def plan(
     """
     cards = None if gpus is None else list(map(usable_bytes_of, parse_cards(gpus)))
     machine = Machine(()) if cards else Machine.detect(settings.device)
-    load = settings.workload(on_cpu=not (cards or machine.gpus))
+    workload = settings.workload(on_cpu=not (cards or machine.gpus))
 
     def planned(checked: Model) -> Plan:
         if cards:
-            return make_plan(checked, cards, load)
-        return machine.plan(checked, load, only_free=False)
+            return make_plan(checked, cards, workload)
+        return machine.plan(checked, workload, only_free=False)
 
     source = locate(model)
     facts: Any
@@ -61,14 +61,14 @@ def plan(
         facts = _every_quant(source, planned, settings.index_sharing)
         text, fits = plan_report.quant_table(facts), any(row["fits"] for row in facts)
     elif isinstance(headers := source.read_headers(), GgufSet) and foreign_architecture(headers):
-        cache = foreign_cache(Metadata(headers.files[0], headers.metadata), load.context)
+        cache = foreign_cache(Metadata(headers.files[0], headers.metadata), workload.context)
         facts = plan_report.foreign_facts(cache, sum(t.bytes for t in headers.tensors.values()))
         text, fits = plan_report.foreign_text(facts), False
     else:
         chosen = planned(servable(headers, settings.index_sharing))
         launch = Launch(chosen, Address.resolve(settings.host, settings.port), settings)
         facts = plan_report.facts_of(chosen) | plan_choices.facts_of(chosen)
-        facts["ram_cache_tokens"] = launch.tier_tokens if chosen.fits else 0
+        facts["ram_cache_tokens"] = launch.ram_cache_tokens if chosen.fits else 0
         text, fits = plan_report.text_of(facts), facts["fits"]
     print(json.dumps(facts, indent=2) if as_json else text)
     raise typer.Exit(0 if fits else 1)
@@ -84,7 +84,7 @@ def _every_quant(
             facts = plan_report.facts_of(
                 planned(servable(repository.read_headers(quant), index_sharing))
             )
-        except PassingRefusal:
+        except TransientRefusal:
             raise
         except Refusal as refusal:
             facts = {"fits": False, "refusal": f"{refusal.cause}; {refusal.remedy}"}

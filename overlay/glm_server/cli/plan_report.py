@@ -27,7 +27,7 @@ _PARTS = {
 
 def facts_of(plan: Plan) -> Facts:
     """With a pipeline, the figures per GPU are the largest of any stage."""
-    load, tokens = plan.load, plan.max_tokens if plan.fits else plan.wanted_tokens
+    workload, tokens = plan.workload, plan.max_tokens if plan.fits else plan.wanted_tokens
     return {
         "fits": plan.fits,
         "tp": plan.tp,
@@ -49,15 +49,15 @@ def facts_of(plan: Plan) -> Facts:
         "stages": [_stage_facts(stage, tokens) for stage in plan.stages],
         "inputs": {
             "model": plan.model.files[0],
-            "device": "cpu" if load.on_cpu else "cuda",
+            "device": "cpu" if workload.on_cpu else "cuda",
             "memory_bytes": list(plan.cards),
-            "dtype": "float32" if load.float32 else "bfloat16",
-            "kv_cache_dtype": "fp8_e4m3" if load.fp8_cache else "auto",
-            "mtp": load.mtp,
-            "expert_ram_bytes": load.expert_ram,
+            "dtype": "float32" if workload.float32 else "bfloat16",
+            "kv_cache_dtype": "fp8_e4m3" if workload.fp8_cache else "auto",
+            "mtp": workload.mtp,
+            "expert_ram_bytes": workload.expert_ram,
             "index_sharing": str(plan.model.sharing),
-            "chunked_prefill_size": load.prefill_chunk,
-            "max_running_requests": load.requests,
+            "chunked_prefill_size": workload.prefill_chunk,
+            "max_running_requests": workload.requests,
         },
     }
 

@@ -29,7 +29,7 @@ def serve(
     start = Start(*options.model_and_flags(words), settings)
     if dry_run:
         start.check_engine_arguments()
-        _print_command(start.admitted())
+        _print_command(start.checked_launch())
     else:
         raise typer.Exit(start.run(pull_remote))
 

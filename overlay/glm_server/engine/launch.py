@@ -56,12 +56,12 @@ def main() -> None:
         with exit_on_refusal(), _refusing_arguments():
             server_args = prepare_server_args(sys.argv[1:])
             protect(server_args, Access.take_over())
-            if (rehearsal := os.environ.get(DRY_RUN_VARIABLE)) != ONLY_PARSE:
+            if (dry_run := os.environ.get(DRY_RUN_VARIABLE)) != ONLY_PARSE:
                 server_args.resolve_once()
                 server_args.check_server_args()
         gc.freeze()
         gc.enable()
-        if not rehearsal:
+        if not dry_run:
             report_progress("Starting the workers")
             run_server(server_args)
     finally:

@@ -16,7 +16,7 @@ _PULLED = (".gguf", ".safetensors", ".json", ".jinja", ".model", ".txt", ".part"
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredModel:
     name: str
     repo: str
     revision: str
@@ -35,12 +35,12 @@ class Stored:
         return any(f"{path}{end}" in f"{command_line} " for path in paths for end in " '\n")
 
 
-def contents() -> list[Stored]:
+def contents() -> list[StoredModel]:
     pinned = list(_pinned())
     return [*pinned, *_leftovers({file for each in pinned for file in each.files})]
 
 
-def remove(stored: Stored) -> None:
+def remove(stored: StoredModel) -> None:
     try:
         with locked(stored.repo):
             for file in stored.files:
@@ -55,10 +55,10 @@ def remove(stored: Stored) -> None:
         raise Refusal(stored.name, f"cannot be removed: {error.strerror}", remedy) from None
 
 
-def _pinned() -> Iterator[Stored]:
+def _pinned() -> Iterator[StoredModel]:
     for record in records():
         paths = (record.folder / f"{path}{end}" for path in record.files for end in ("", ".part"))
-        yield Stored(
+        yield StoredModel(
             f"{record.repo}:{record.quant}",
             record.repo,
             record.revision,
@@ -68,9 +68,9 @@ def _pinned() -> Iterator[Stored]:
         )
 
 
-def _leftovers(pinned: set[Path]) -> Iterator[Stored]:
+def _leftovers(pinned: set[Path]) -> Iterator[StoredModel]:
     for folder in sorted(store_folder().glob(f"*/*/{_REVISION}/")):
         repo = str(folder.parent.relative_to(store_folder()))
         files = (path for path in folder.rglob("*") if path.suffix.lower() in _PULLED)
         if left := [path for path in files if path.is_file() and path not in pinned]:
-            yield Stored(f"{repo}@{folder.name[:12]}", repo, folder.name, "leftover", left)
+            yield StoredModel(f"{repo}@{folder.name[:12]}", repo, folder.name, "leftover", left)

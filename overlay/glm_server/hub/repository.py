@@ -14,7 +14,7 @@ import httpx
 from huggingface_hub import HfApi, errors, get_session, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
-from glm_server.base.errors import PassingRefusal, Refusal
+from glm_server.base.errors import Refusal, TransientRefusal
 from glm_server.checkpoint.header import Header, parse_header
 from glm_server.checkpoint.parts import CutFile, cut_files
 from glm_server.checkpoint.safetensors import CONFIG, SafetensorsModel, parse_safetensors
@@ -128,7 +128,7 @@ class Repository:
                         start, waits = start + len(block), iter(RETRY_SECONDS)
                         yield block
                 except httpx.HTTPError as error:
-                    if not _may_pass(error) or (wait := next(waits, None)) is None:
+                    if not _is_transient(error) or (wait := next(waits, None)) is None:
                         raise
                     time.sleep(wait)
 
@@ -148,7 +148,7 @@ class Repository:
         raise httpx.ReadError("the reply ended early")
 
 
-def _may_pass(error: Exception) -> bool:
+def _is_transient(error: Exception) -> bool:
     if isinstance(error, errors.HfHubHTTPError):
         return error.response.status_code in (408, 429) or error.response.status_code >= 500
     return isinstance(error, httpx.TransportError)
@@ -172,6 +172,8 @@ def _explained(subject: str) -> Iterator[None]:
         raise Refusal(subject, "not downloaded yet", "unset HF_HUB_OFFLINE") from None
     except (httpx.HTTPError, errors.HFValidationError) as error:
         cause = f"the request to the Hub failed: {str(error).strip().partition(chr(10))[0]}"
-        if _may_pass(error):
-            raise PassingRefusal(subject, cause, "check the network, and run this again") from None
+        if _is_transient(error):
+            raise TransientRefusal(
+                subject, cause, "check the network, and run this again"
+            ) from None
         raise Refusal(subject, cause, f"check the name; if it is right, {log_in}") from None

@@ -17,7 +17,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from glm_server.base.environment import cache_folder
-from glm_server.base.errors import PassingRefusal, Refusal
+from glm_server.base.errors import Refusal, TransientRefusal
 from glm_server.hub.names import SAFETENSORS, HubName
 
 _VERSION = 1
@@ -94,7 +94,7 @@ def locked(repo: str) -> Iterator[None]:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             cause = "another pull of this repository is running"
-            raise PassingRefusal(repo, cause, "wait for it") from None
+            raise TransientRefusal(repo, cause, "wait for it") from None
         yield
 
 

@@ -49,15 +49,15 @@ class Decoder:
     overlaps_prefill: bool
     expert_ram: ExpertRam | None
 
-    def begin(self, ids: Tensor) -> LayerState:
+    def embed(self, ids: Tensor) -> LayerState:
         assert self.embedding
         return LayerState(self.embedding.embed(ids))
 
     def __call__(self, state: LayerState, step: Step) -> LayerState:
         ranks, topk = self.layers[0].ranks, self.layers[0].config.index_topk
-        step = self.layers[0].prepared(step)
+        step = self.layers[0].with_shard_rows(step)
         if self.expert_ram:
-            self.expert_ram.begin(step)
+            self.expert_ram.start_step(step)
         if self.overlaps_prefill and is_worth_halving(step, ranks, topk):
             parts = [half for layer in self.layers for half in (layer.attend, layer.mlp)]
             return run_in_halves(parts, state, step, ranks)
@@ -65,7 +65,7 @@ class Decoder:
             state = layer(state, step)
         return state
 
-    def finish(self, state: LayerState) -> Tensor:
+    def final_norm(self, state: LayerState) -> Tensor:
         """What the head and the NextN block read."""
         assert self.norm is not None
         return self.ops.add_norm(state.hidden, state.residual, self.norm, self.eps)[0]
@@ -86,5 +86,5 @@ class NextN:
         halves = (embedded, self.embedding_norm), (hidden, self.hidden_norm)
         joined = torch.cat([ops.add_norm(x, None, weight, eps)[0] for x, weight in halves], dim=1)
         state = LayerState(ops.linear(joined, (self.projection,)))
-        state = self.layer(state, self.layer.prepared(step))
+        state = self.layer(state, self.layer.with_shard_rows(step))
         return ops.add_norm(state.hidden, state.residual, self.norm, eps)[0]

@@ -1,4 +1,4 @@
-"""All the layers whose experts are in RAM, and the two spare buffers that they take turns with."""
+"""The layers whose experts are offloaded to RAM, and the two staging buffers that they share."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from glm_server.model.offloaded_experts import OffloadedExperts
 from glm_server.model.step import Step
 
 # With this many routes for each expert, a prompt uses 95% of them, so all are fetched ahead.
-_STREAMING_LOAD = 3
+_STREAMING_ROUTES_PER_EXPERT = 3
 
 
 @dataclass(frozen=True)
@@ -33,34 +33,38 @@ class Traffic:
 
 class ExpertRam:
     def __init__(self, config: ModelConfig, layers: Mapping[int, OffloadedExperts]) -> None:
-        self._turns = {layer: turn for turn, layer in enumerate(layers)}
+        self._order = {layer: index for index, layer in enumerate(layers)}
         self.layers = list(layers.values())
         for layer in self.layers:
             layer.make_slots()
         size, device = max(len(it.ram) for it in self.layers), self.layers[0].slots.device
-        self._spares = [torch.zeros(size, dtype=torch.uint8, device=device) for _ in range(2)]
-        self._side = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._streams_from = _STREAMING_LOAD * config.n_routed_experts // config.num_experts_per_tok
+        self._staging_buffers = [
+            torch.zeros(size, dtype=torch.uint8, device=device) for _ in range(2)
+        ]
+        self._copy_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._min_streamed_tokens = (
+            _STREAMING_ROUTES_PER_EXPERT * config.n_routed_experts // config.num_experts_per_tok
+        )
         self._cached: list[list[int]] = []  # while a prompt streams: what each layer's slots hold
-        self._started = self._streamed_bytes = 0
+        self._prefetched = self._streamed_bytes = 0
 
-    def begin(self, step: Step) -> None:
-        self._cached, self._started = [], 0
-        if step.is_prefill and len(step.positions) >= self._streams_from:
+    def start_step(self, step: Step) -> None:
+        self._cached, self._prefetched = [], 0
+        if step.is_prefill and len(step.positions) >= self._min_streamed_tokens:
             tables = (layer.table.expert_in.tolist() for layer in self.layers)
             self._cached = [[expert for expert in table if expert >= 0] for table in tables]
-            self._start_next()
+            self._prefetch_next()
 
     def experts_for(self, layer: int, ids: Tensor, step: Step) -> tuple[FeedForward, Tensor]:
         """Matrices on the card that hold the experts `ids`, and their places among those."""
-        turn = self._turns[layer]
+        index = self._order[layer]
         if not self._cached:
-            return self.layers[turn].fetch(ids, step, self._spare(turn))
-        if self._started == turn + 1:  # a prompt that runs in halves comes here twice
-            if self._side:
-                torch.cuda.current_stream().wait_stream(self._side)
-            self._start_next()
-        return self.layers[turn].matrices_in(self._spare(turn)), ids
+            return self.layers[index].fetch(ids, step, self._staging_for(index))
+        if self._prefetched == index + 1:  # a prompt that runs in halves comes here twice
+            if self._copy_stream:
+                torch.cuda.current_stream().wait_stream(self._copy_stream)
+            self._prefetch_next()
+        return self.layers[index].matrices_in(self._staging_for(index)), ids
 
     def traffic(self) -> Traffic:
         """Since the start. Streamed layers add bytes, but neither hits nor misses."""
@@ -68,16 +72,16 @@ class ExpertRam:
         sizes = (count * sum(it.sizes) for count, it in zip(misses, self.layers, strict=True))
         return Traffic(sum(hits), sum(misses), sum(sizes) + self._streamed_bytes)
 
-    def _spare(self, turn: int) -> Tensor:
-        return self._spares[turn % 2][: len(self.layers[turn].ram)]
+    def _staging_for(self, index: int) -> Tensor:
+        return self._staging_buffers[index % 2][: len(self.layers[index].ram)]
 
-    def _start_next(self) -> None:
-        turn, self._started = self._started, self._started + 1
-        if turn == len(self.layers):
+    def _prefetch_next(self) -> None:
+        index, self._prefetched = self._prefetched, self._prefetched + 1
+        if index == len(self.layers):
             return
-        if self._side:  # for the layer before last, which read this spare
-            self._side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._side):
-            self._streamed_bytes += self.layers[turn].copy_all(
-                self._spare(turn), self._cached[turn]
+        if self._copy_stream:  # for the layer before last, which read this staging
+            self._copy_stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._copy_stream):
+            self._streamed_bytes += self.layers[index].copy_all(
+                self._staging_for(index), self._cached[index]
             )

@@ -36,7 +36,7 @@ class Layer:
     # Weights to bring into L2 during each of the two all-reduces.
     prefetched: tuple[Sequence[Tensor], Sequence[Tensor]] = (), ()
 
-    def prepared(self, step: Step) -> Step:
+    def with_shard_rows(self, step: Step) -> Step:
         """Once for all the layers."""
         return self.shards.with_rows(step) if self.shards else step
 

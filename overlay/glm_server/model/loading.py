@@ -53,10 +53,10 @@ class Loader:
         embedding, head = (self._vocabulary(weights.get(name)) for name in ("embedding", "head"))
         if "norm" in weights:
             head = head or embedding  # when they are tied
-        backed = {n: weights.pop(_experts_of(n)) for n in self.offloaded_layers}
-        ram = ExpertRam(config, backed) if backed else None
+        offloaded = {n: weights.pop(_experts_of(n)) for n in self.offloaded_layers}
+        ram = ExpertRam(config, offloaded) if offloaded else None
         own = [self._layer(under(weights, str(index)), index, index) for index in layers]
-        own = [replace(it, expert_ram=ram) if it.cache_layer in backed else it for it in own]
+        own = [replace(it, expert_ram=ram) if it.cache_layer in offloaded else it for it in own]
         if is_on(PREFETCH_VARIABLE, default=False):
             own = [_prefetching(*pair) for pair in zip(own, [*own[1:], None], strict=True)]
         ends, overlaps = (weights.get("norm"), head), is_on(PREFILL_OVERLAP_VARIABLE, default=True)
@@ -106,11 +106,11 @@ class Loader:
 
     def _read(self, placements: Sequence[Placement]) -> dict[str, Any]:
         advance = self.progress(sum(part.file_bytes for each in placements for part in each.slices))
-        backed = set(map(_experts_of, self.offloaded_layers))
+        targets = set(map(_experts_of, self.offloaded_layers))
         weights: dict[str, Any] = {}
         # Load offloaded experts first, so that freeing them does not fragment GPU memory.
-        offloaded = [[each] for each in placements if each.target in backed]
-        for some in *offloaded, [each for each in placements if each.target not in backed]:
+        offloaded = [[each] for each in placements if each.target in targets]
+        for some in *offloaded, [each for each in placements if each.target not in targets]:
             weights |= {
                 placement.target: self._stored(placement, matrices)
                 for placement, matrices in self.read(some, self.ops, self.device, advance)

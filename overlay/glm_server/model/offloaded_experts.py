@@ -57,10 +57,10 @@ class OffloadedExperts:
         )
         return gate, up, down
 
-    def fetch(self, ids: Tensor, step: Step, spare: Tensor) -> tuple[FeedForward, Tensor]:
+    def fetch(self, ids: Tensor, step: Step, staging: Tensor) -> tuple[FeedForward, Tensor]:
         """Only what this step uses. A prompt leaves the slots to the streams that are decoding.
 
-        Where the slots might not do, all go to the spare, so no sum depends on what was cached.
+        Where the slots might not do, all go to the staging, so no sum depends on what was cached.
         """
         ops, sizes, evicts = self._ops, self.sizes, not step.is_prefill
         spills = step.is_prefill or min(ids.numel(), self.count) > len(self.table.expert_in)
@@ -69,11 +69,11 @@ class OffloadedExperts:
             ops.copy_experts(copies[RAM_TO_SLOTS], self.ram, self.slots, sizes)
         if not spills:
             return self._in_slots, ids
-        ops.copy_experts(copies[RAM_TO_STAGING], self.ram, spare, sizes)
-        ops.copy_experts(copies[SLOTS_TO_STAGING], self.slots, spare, sizes)
-        return self.matrices_in(spare), ids
+        ops.copy_experts(copies[RAM_TO_STAGING], self.ram, staging, sizes)
+        ops.copy_experts(copies[SLOTS_TO_STAGING], self.slots, staging, sizes)
+        return self.matrices_in(staging), ids
 
-    def copy_all(self, spare: Tensor, cached: Sequence[int]) -> int:
+    def copy_all(self, staging: Tensor, cached: Sequence[int]) -> int:
         """With the copy engine. `cached` fill the first slots. Returns the bytes taken from RAM."""
         in_slots = set(cached)
         groups = itertools.groupby(range(self.count), lambda expert: expert in in_slots)
@@ -81,7 +81,7 @@ class OffloadedExperts:
         places = self.table.expert_in[: len(cached)].long()
         buffers = (
             sections_of(it.view(torch.int32), tuple(n // 4 for n in self.sizes))
-            for it in (self.ram, self.slots, spare)
+            for it in (self.ram, self.slots, staging)
         )
         for ram, slots, target in zip(*buffers, strict=True):
             for run in runs:

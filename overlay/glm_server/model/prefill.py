@@ -13,7 +13,7 @@ from glm_server.model.step import LayerState, Step
 
 HalfLayer = Callable[[LayerState, Step], LayerState]
 # In units of top-k. A shorter context takes less time to score than its selection takes to send.
-_LEAST_SHARED_CONTEXT = 8
+_LEAST_SPLIT_CONTEXT = 8
 # In the same units. Smaller halves would leave each expert too few tokens.
 _LEAST_HALVED_TOKENS = 2
 
@@ -22,7 +22,7 @@ def select_across_ranks(
     select: Callable[[Tensor | slice], Tensor], step: Step, ranks: Collectives, topk: int
 ) -> Tensor:
     """`select` chooses keys for some tokens. Later tokens cost more, so the ranks take turns."""
-    tokens, is_long = len(step.positions), step.max_length >= _LEAST_SHARED_CONTEXT * topk
+    tokens, is_long = len(step.positions), step.max_length >= _LEAST_SPLIT_CONTEXT * topk
     if ranks.size == 1 or not (step.is_prefill and is_long and tokens >= ranks.size):
         return select(slice(None))
     turns = torch.arange(0, tokens, ranks.size, device=step.positions.device)

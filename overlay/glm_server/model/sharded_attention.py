@@ -27,7 +27,7 @@ class Query:
     latent: Tensor  # [T, H, 512]
     rope: Tensor
     selection: Tensor
-    shard_rows_of: Tensor  # of the selection, in this shard
+    selected_rows: Tensor  # of the selection, in this shard
 
     def of(self, tokens: slice) -> Query:
         return Query(*(it[tokens] for it in vars(self).values()))
@@ -81,7 +81,7 @@ class ShardedAttention:
             own = pad(own, (0, 0, 0, self.most_heads - heads))
         latent, rope = ranks.all_gather(own).transpose(0, 1).flatten(1, 2).split([LATENT, ROPE], 2)
         parts, log_sums = self.ops.attend_partial(
-            latent, rope, self.cos_sin, step.positions, cache, query.shard_rows_of, self.scale
+            latent, rope, self.cos_sin, step.positions, cache, query.selected_rows, self.scale
         )
         # One message holds both, as bytes, since the weights need fp32.
         fields = (it.view(torch.uint8) for it in (parts, log_sums[..., None]))

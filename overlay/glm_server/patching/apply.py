@@ -35,7 +35,9 @@ def set_patched(wanted: bool) -> list[Path]:
             path = root / hunk.file
             text = texts.get(path) or _read(path)
             if _is_applied(hunk, text) != wanted:
-                old, new = (hunk.stock, hunk.patched) if wanted else (hunk.patched, hunk.stock)
+                old, new = (
+                    (hunk.original, hunk.patched) if wanted else (hunk.patched, hunk.original)
+                )
                 texts[path] = text.replace(old, new)
         _replace_files(texts)
     return list(texts)
@@ -61,7 +63,7 @@ def _read(path: Path) -> str:
 def _is_applied(hunk: Hunk, text: str) -> bool:
     if text.count(hunk.patched) == 1:
         return True
-    if text.count(hunk.stock) == 1:
+    if text.count(hunk.original) == 1:
         return False
     raise _reinstall(hunk.file, f"was edited where the patch {hunk.patch} goes")
 

@@ -13,7 +13,7 @@ _PACKAGE = Path(__file__).parents[1]
 class Hunk:
     patch: str
     file: str  # below site-packages
-    stock: str
+    original: str
     patched: str
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from dataclasses import replace
 
-from glm_server.planning.plan import Plan, candidates, goal_of
+from glm_server.planning.plan import Plan, candidates, target_tokens
 
 _SHOWN_SPLITS = 3
 
@@ -16,14 +16,14 @@ def alternatives_to(plan: Plan) -> list[Plan]:
     found = candidates(plan.model, plan.cards, free, fp8=plan.asked.fp8_cache)
     splits = itertools.groupby(found, lambda it: (it.tp, it.pp))
     others = [it for _, same in itertools.islice(splits, _SHOWN_SPLITS) for it in same]
-    same_split = replace(plan.load, tp=plan.tp, pp=plan.pp)
-    others += candidates(plan.model, plan.cards, same_split, fp8=not plan.load.fp8_cache)
+    same_split = replace(plan.workload, tp=plan.tp, pp=plan.pp)
+    others += candidates(plan.model, plan.cards, same_split, fp8=not plan.workload.fp8_cache)
     listed = {_choice_of(it): it for it in others if it.max_tokens}
     return list((listed | {_choice_of(plan): plan}).values())
 
 
 def _choice_of(plan: Plan) -> tuple[int, int, int, bool]:
-    return plan.tp, plan.pp, plan.shards, plan.load.fp8_cache
+    return plan.tp, plan.pp, plan.shards, plan.workload.fp8_cache
 
 
 def bytes_read(plan: Plan, context: int) -> int:
@@ -45,14 +45,14 @@ def collectives(plan: Plan) -> int:
 
 
 def reason_for(plan: Plan) -> str:
-    goal = f"{goal_of(plan):,} tokens"
-    if plan.context_tokens < goal_of(plan):
+    goal = f"{target_tokens(plan):,} tokens"
+    if plan.context_tokens < target_tokens(plan):
         return f"No configuration holds {goal}, and this one comes closest."
     given = {"--tp": plan.asked.tp, "--pp": plan.asked.pp, "--cache-shards": plan.asked.shards}
     flags = " and ".join(flag for flag, value in given.items() if value)
     subject = "Of those that use the most cards, it" if plan.pp > 1 else "It"
     reason = f"{subject} is the widest split, with the fewest shards, that holds {goal}"
     reason += f", within your {flags}." if flags else "."
-    if plan.load.fp8_cache and not plan.asked.fp8_cache:
+    if plan.workload.fp8_cache and not plan.asked.fp8_cache:
         reason += " The cache is in fp8, which is less exact, because none in bf16 holds them."
     return reason

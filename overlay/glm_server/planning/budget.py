@@ -73,32 +73,37 @@ class Budget:
     @property
     def tokens(self) -> int:
         """The whole pages that fit, as tokens. Negative when the weights do not."""
-        spare = (self.memory - self.needed(0)) // self.cache_bytes_per_token
-        return spare // PAGE * PAGE
+        fitting = (self.memory - self.needed(0)) // self.cache_bytes_per_token
+        return fitting // PAGE * PAGE
 
 
-def budget_of(model: Model, load: Workload, tp: int, layers: range, memory: int) -> Budget:
-    row = latent_bytes(load.item_bytes, fp8=load.fp8_cache)
-    key = index_key_bytes(exact=load.float32 and not load.fp8_cache)
+def budget_of(model: Model, workload: Workload, tp: int, layers: range, memory: int) -> Budget:
+    row = latent_bytes(workload.item_bytes, fp8=workload.fp8_cache)
+    key = index_key_bytes(exact=workload.float32 and not workload.fp8_cache)
     return Budget(
         layers=layers,
         memory=memory,
-        weights=weights_of(model, tp, layers, load.item_bytes, load.repacked),
-        latent_bytes_per_token=-(-row * len(layers) * shard_page(load.shards or 1) // PAGE),
+        weights=weights_of(model, tp, layers, workload.item_bytes, workload.repacked),
+        latent_bytes_per_token=-(-row * len(layers) * shard_page(workload.shards or 1) // PAGE),
         index_bytes_per_token=key * sum(map(model.config.runs_indexer, layers)),
-        workspace=_workspace(model.config, load, tp) + _exchanges(model.config, load, row),
-        reserve=CPU_RESERVE if load.on_cpu else GPU_RESERVE,
-        offload=_offload(model, load, tp),
+        workspace=_workspace(model.config, workload, tp) + _exchanges(model.config, workload, row),
+        reserve=CPU_RESERVE if workload.on_cpu else GPU_RESERVE,
+        offload=_offload(model, workload, tp),
     )
 
 
-def _offload(model: Model, load: Workload, tp: int) -> Offload:
+def _offload(model: Model, workload: Workload, tp: int) -> Offload:
     """With the fewest slots that are worth having, unless a number was given."""
-    config, sizes = model.config, offloaded_layers(model, tp, load.repacked, load.expert_ram)
-    return Offload(sizes, config.n_routed_experts, load.expert_slots or config.num_experts_per_tok)
+    config, sizes = (
+        model.config,
+        offloaded_layers(model, tp, workload.repacked, workload.expert_ram),
+    )
+    return Offload(
+        sizes, config.n_routed_experts, workload.expert_slots or config.num_experts_per_tok
+    )
 
 
-def _workspace(config: ModelConfig, load: Workload, tp: int) -> int:
+def _workspace(config: ModelConfig, workload: Workload, tp: int) -> int:
     """Tables, and an allowance for what one step allocates and frees."""
     head_values = 2 * (LATENT + config.qk_nope_head_dim + config.v_head_dim)
     values_per_token = (
@@ -107,20 +112,20 @@ def _workspace(config: ModelConfig, load: Workload, tp: int) -> int:
         + 2 * config.index_n_heads * config.index_head_dim
     )
     selections = 3 * 4 * config.index_topk
-    activations = load.prefill_chunk * (values_per_token * load.item_bytes + selections)
-    decoded = load.requests * (DRAFT_TOKENS if load.mtp else 1)
+    activations = workload.prefill_chunk * (values_per_token * workload.item_bytes + selections)
+    decoded = workload.requests * (DRAFT_TOKENS if workload.mtp else 1)
     logits = 4 * 4 * config.vocab_size * max(decoded, SCORED_TOKENS)
-    slot_table = 4 * (load.requests + 1) * (load.context or config.max_position_embeddings)
+    slot_table = 4 * (workload.requests + 1) * (workload.context or config.max_position_embeddings)
     rope_table = 4 * ROPE * config.max_position_embeddings
-    scratch = INDEXER_SCRATCH_BYTES + (0 if load.on_cpu else MATMUL_SCRATCH_BYTES)
+    scratch = INDEXER_SCRATCH_BYTES + (0 if workload.on_cpu else MATMUL_SCRATCH_BYTES)
     return activations + logits + slot_table + rope_table + scratch
 
 
-def _exchanges(config: ModelConfig, load: Workload, row: int) -> int:
+def _exchanges(config: ModelConfig, workload: Workload, row: int) -> int:
     """What shards send each other: queries and results, or one layer of a prompt's whole cache."""
-    if (shards := load.shards or 1) == 1:
+    if (shards := workload.shards or 1) == 1:
         return 0
-    tokens = max(EXCHANGED_TOKENS, load.requests * (DRAFT_TOKENS if load.mtp else 1))
-    queries = 8 * tokens * config.num_attention_heads * (LATENT + ROPE) * load.item_bytes
-    pages = -(-(load.context or config.max_position_embeddings) // PAGE)
+    tokens = max(EXCHANGED_TOKENS, workload.requests * (DRAFT_TOKENS if workload.mtp else 1))
+    queries = 8 * tokens * config.num_attention_heads * (LATENT + ROPE) * workload.item_bytes
+    pages = -(-(workload.context or config.max_position_embeddings) // PAGE)
     return max(queries, pages * (shard_page(shards) * (shards + 1) * row + 32 * PAGE))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from glm_server.checkpoint.local import Model
 from glm_server.planning.weights import weights_of
 
-_SPARES = 2  # whole layers: one is computed while the next is fetched
+_STAGING_BUFFERS = 2  # whole layers: one is computed while the next is fetched
 
 
 @dataclass(frozen=True)
@@ -24,8 +24,8 @@ class Offload:
 
     @property
     def card_bytes(self) -> int:
-        spares = _SPARES * max(self.sizes.values(), default=0)
-        return spares + -(-self.ram_bytes * self.slots // self.experts)
+        staging = _STAGING_BUFFERS * max(self.sizes.values(), default=0)
+        return staging + -(-self.ram_bytes * self.slots // self.experts)
 
     def more_slots_in(self, free: int) -> int:
         fitting = max(free, 0) * self.experts // self.ram_bytes if self.sizes else 0
@@ -40,8 +40,8 @@ def expert_bytes(model: Model, tp: int, repacked: bool) -> dict[int, int]:
 
 def offloaded_layers(model: Model, tp: int, repacked: bool, ram: int) -> dict[int, int]:
     """As many as `ram` holds, for all ranks together."""
-    backed = {}
+    offloaded = {}
     for layer, size in expert_bytes(model, tp, repacked).items() if ram else ():
         if size * tp <= ram:
-            backed[layer], ram = size, ram - size * tp
-    return backed
+            offloaded[layer], ram = size, ram - size * tp
+    return offloaded

@@ -10,7 +10,7 @@ from glm_server.planning.kernel_memory import PACKED_COLUMNS, PACKED_ROWS
 MOST_UNEVEN_RANKS = 8
 
 
-def share(size: int, unit: int, tp: int, rank: int) -> range:
+def partition(size: int, unit: int, tp: int, rank: int) -> range:
     """In whole units. The first ranks get the extra ones, so rank 0 is always the fullest."""
     each, extra = divmod(size // unit, tp)
     start, stop = ((n * each + min(n, extra)) * unit for n in (rank, rank + 1))
@@ -21,7 +21,7 @@ def heads_of_rank(model: GgufModel, block: str, tp: int, rank: int) -> range:
     """A rank's heads must be whole quantized blocks of `attn_output`."""
     columns = model.tensors[f"{block}attn_output.weight"].type.block_weights
     unit = columns // math.gcd(columns, model.config.v_head_dim)
-    return share(model.config.num_attention_heads, unit, tp, rank)
+    return partition(model.config.num_attention_heads, unit, tp, rank)
 
 
 def width_unit(model: GgufModel, down: str, tp: int) -> int:

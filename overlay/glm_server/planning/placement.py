@@ -13,7 +13,7 @@ from glm_server.checkpoint.model import GgufModel
 from glm_server.checkpoint.quant_types import QUANT_TYPES, QuantType, round_up
 from glm_server.checkpoint.scales import scale_of
 from glm_server.checkpoint.tensor_table import has_split_expansion
-from glm_server.planning.partition import expert_pieces, heads_of_rank, share, width_unit
+from glm_server.planning.partition import expert_pieces, heads_of_rank, partition, width_unit
 
 _VOCABULARY_PADDING = 64  # sglang's
 
@@ -143,7 +143,7 @@ class _Cutter:
         padded = round_up(len(whole.rows), _VOCABULARY_PADDING)
         if padded % self.tp:
             padded = round_up(len(whole.rows), _VOCABULARY_PADDING * self.tp)
-        return replace(whole, rows=share(padded, 1, self.tp, self.rank))
+        return replace(whole, rows=partition(padded, 1, self.tp, self.rank))
 
     def packed(self, target: str, *slices: Slice) -> Placement:
         return Placement(self.prefix + target, Storage.PACKED, slices)
@@ -200,7 +200,7 @@ def _feed_forward(cut: _Cutter, field: str, suffix: str) -> Iterator[Placement]:
     gate, up, fused, down = (f"ffn_{it}{suffix}.weight" for it in ("gate", "up", "gate_up", "down"))
     width, unit = len(cut.whole(down).columns), width_unit(cut.model, cut.block + down, cut.tp)
     pieces = expert_pieces(cut.model, cut.block, cut.tp) if field == "experts" else None
-    if not (own := range(unit) if pieces else share(width, unit, cut.tp, cut.rank)):
+    if not (own := range(unit) if pieces else partition(width, unit, cut.tp, cut.rank)):
         return
     if cut.block + fused in cut.model.tensors:
         parts = [cut.rows(fused, own), cut.rows(fused, range(width + own.start, width + own.stop))]

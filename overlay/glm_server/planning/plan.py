@@ -31,14 +31,14 @@ LEAST_CONTEXT, AMPLE_CONTEXT = 8192, 131_072
 class Plan:
     model: Model
     cards: tuple[int, ...]
-    load: Workload  # with the plan's choice of shards and cache type
+    workload: Workload  # with the plan's choice of shards and cache type
     tp: int
     stages: tuple[Budget, ...]
     asked: Workload
 
     @property
     def shards(self) -> int:
-        return self.load.shards or 1
+        return self.workload.shards or 1
 
     @property
     def pp(self) -> int:
@@ -56,7 +56,7 @@ class Plan:
     def flags(self) -> str:
         """What it chose, as a user would give it."""
         shards = f" --cache-shards {self.shards}" * (self.shards > 1)
-        fp8 = " --kv-cache-dtype fp8_e4m3" * (self.load.fp8_cache and not self.asked.fp8_cache)
+        fp8 = " --kv-cache-dtype fp8_e4m3" * (self.workload.fp8_cache and not self.asked.fp8_cache)
         return f"--tp {self.tp} --pp {self.pp}{shards}{fp8}"
 
     @property
@@ -76,12 +76,12 @@ class Plan:
     @property
     def context(self) -> int:
         least = min(LEAST_CONTEXT, self.model.config.max_position_embeddings)
-        each = self.context_tokens // self.load.conversations // PAGE * PAGE
-        return self.load.context or max(min(self.longest_context, each), least)
+        each = self.context_tokens // self.workload.conversations // PAGE * PAGE
+        return self.workload.context or max(min(self.longest_context, each), least)
 
     @property
     def wanted_tokens(self) -> int:
-        return self.context * self.load.conversations + SPARE_TOKENS
+        return self.context * self.workload.conversations + SPARE_TOKENS
 
     @property
     def fits(self) -> bool:
@@ -97,20 +97,20 @@ class Plan:
         return max(0, *(stage.needed(self.wanted_tokens) - stage.memory for stage in self.stages))
 
 
-def make_plan(model: Model, cards: Sequence[int], load: Workload) -> Plan:
+def make_plan(model: Model, cards: Sequence[int], workload: Workload) -> Plan:
     """The most cards, then the widest tensor parallelism, then the fewest shards, that leave room.
 
     `cards` lists equally many for each host, host by host.
     """
     longest = model.config.max_position_embeddings
-    if load.context and load.context > longest:
+    if workload.context and workload.context > longest:
         cause = f"longer than the model's {longest:,} tokens"
-        raise Refusal(f"--context {load.context}", cause, f"give at most {longest}")
-    check_offload(model, load)
+        raise Refusal(f"--context {workload.context}", cause, f"give at most {longest}")
+    check_offload(model, workload)
     tried = []
-    for fp8 in [False, True] if load.may_use_fp8 else [load.fp8_cache]:
-        for plan in candidates(model, cards, load, fp8=fp8):
-            if plan.context_tokens >= goal_of(plan):
+    for fp8 in [False, True] if workload.may_use_fp8 else [workload.fp8_cache]:
+        for plan in candidates(model, cards, workload, fp8=fp8):
+            if plan.context_tokens >= target_tokens(plan):
                 return plan
             tried.append(plan)
         best = max(tried, key=lambda plan: (plan.max_tokens, -plan.shortfall))
@@ -119,24 +119,26 @@ def make_plan(model: Model, cards: Sequence[int], load: Workload) -> Plan:
     return best
 
 
-def goal_of(plan: Plan) -> int:
+def target_tokens(plan: Plan) -> int:
     """The tokens that are worth a slower configuration."""
     ample = min(AMPLE_CONTEXT, plan.model.config.max_position_embeddings)
-    return (plan.load.context or ample) * plan.load.conversations
+    return (plan.workload.context or ample) * plan.workload.conversations
 
 
-def candidates(model: Model, cards: Sequence[int], load: Workload, *, fp8: bool) -> Iterator[Plan]:
-    """Every configuration that `load` allows, in the order of preference."""
-    for tp, pp in _layouts(model, len(cards), load):
-        if load.mtp:
+def candidates(
+    model: Model, cards: Sequence[int], workload: Workload, *, fp8: bool
+) -> Iterator[Plan]:
+    """Every configuration that `workload` allows, in the order of preference."""
+    for tp, pp in _layouts(model, len(cards), workload):
+        if workload.mtp:
             check_drafting(model, tp, pp)
-        each, in_use = len(cards) // load.hosts, tp * pp // load.hosts
+        each, in_use = len(cards) // workload.hosts, tp * pp // workload.hosts
         used = [card for index, card in enumerate(cards) if index % each < in_use]
         memories = [min(used[stage * tp : (stage + 1) * tp]) for stage in range(pp)]
-        for shards in shard_counts(model, tp, load.shards):
-            chosen = replace(load, shards=shards, fp8_cache=fp8)
+        for shards in shard_counts(model, tp, workload.shards):
+            chosen = replace(workload, shards=shards, fp8_cache=fp8)
             stages = _stages(model, chosen, tp, memories)
-            yield _with_slots(Plan(model, tuple(cards), chosen, tp, stages, load))
+            yield _with_slots(Plan(model, tuple(cards), chosen, tp, stages, workload))
 
 
 def _with_slots(plan: Plan) -> Plan:
@@ -144,33 +146,33 @@ def _with_slots(plan: Plan) -> Plan:
     stage, offload = plan.stages[0], plan.stages[0].offload
     if not offload.sizes or plan.asked.expert_slots:
         return plan
-    free = stage.memory - stage.needed(round_up(goal_of(plan) + SPARE_TOKENS, PAGE))
+    free = stage.memory - stage.needed(round_up(target_tokens(plan) + SPARE_TOKENS, PAGE))
     offload = replace(offload, slots=offload.slots + offload.more_slots_in(free - 1))
     return replace(plan, stages=(replace(stage, offload=offload),))
 
 
-def _layouts(model: Model, cards: int, load: Workload) -> list[tuple[int, int]]:
+def _layouts(model: Model, cards: int, workload: Workload) -> list[tuple[int, int]]:
     layers = model.config.num_hidden_layers
-    if load.tp:
-        check_split(model, load.tp)
-    if load.pp and load.pp > layers:
-        raise Refusal(f"--pp {load.pp}", f"the model has {layers} layers", "give fewer stages")
-    if (asked := (load.tp or 1) * (load.pp or 1)) > cards:
-        subject = f"--tp {load.tp or 1} --pp {load.pp or 1}"
+    if workload.tp:
+        check_split(model, workload.tp)
+    if workload.pp and workload.pp > layers:
+        raise Refusal(f"--pp {workload.pp}", f"the model has {layers} layers", "give fewer stages")
+    if (asked := (workload.tp or 1) * (workload.pp or 1)) > cards:
+        subject = f"--tp {workload.tp or 1} --pp {workload.pp or 1}"
         raise Refusal(subject, f"needs {asked} cards, of {cards}", "lower them, or leave them out")
-    hosts, layouts = load.hosts, []
-    widest = cards // (load.pp or 1)
-    widths = [load.tp] if load.tp else [n for n in possible_splits(model) if n <= widest]
-    if not (usable_widths := [tp for tp in widths if shard_counts(model, tp, load.shards)]):
+    hosts, layouts = workload.hosts, []
+    widest = cards // (workload.pp or 1)
+    widths = [workload.tp] if workload.tp else [n for n in possible_splits(model) if n <= widest]
+    if not (usable_widths := [tp for tp in widths if shard_counts(model, tp, workload.shards)]):
         counts = ", ".join(map(str, shard_counts(model, widths[-1], None)))
         cause = f"must divide the cards that share a layer, and those are {widths[-1]}"
         remedy = f"give one of {counts}, or a --tp that it divides"
-        raise Refusal(f"--cache-shards {load.shards}", cause, remedy)
+        raise Refusal(f"--cache-shards {workload.shards}", cause, remedy)
     for tp in usable_widths:
         most = min(cards // tp, layers)
-        if load.pp or load.mtp or load.expert_ram:
-            depths = [load.pp or 1]
-        elif load.tp:
+        if workload.pp or workload.mtp or workload.expert_ram:
+            depths = [workload.pp or 1]
+        elif workload.tp:
             depths = [hosts, *range(1, hosts)]
         else:
             depths = list(range(most, 0, -1))
@@ -183,14 +185,14 @@ def _layouts(model: Model, cards: int, load: Workload) -> list[tuple[int, int]]:
     return sorted(layouts, key=lambda it: (it[1] >= hosts, it[0] * it[1], it[0]), reverse=True)
 
 
-def _stages(model: Model, load: Workload, tp: int, memories: list[int]) -> tuple[Budget, ...]:
+def _stages(model: Model, workload: Workload, tp: int, memories: list[int]) -> tuple[Budget, ...]:
     count = model.config.num_hidden_layers
-    cuts = [0, count + load.mtp]
+    cuts = [0, count + workload.mtp]
     if len(memories) > 1:
-        layers = [budget_of(model, load, tp, range(n, n + 1), 0) for n in range(count)]
+        layers = [budget_of(model, workload, tp, range(n, n + 1), 0) for n in range(count)]
         cuts = _balanced_cuts(layers, memories)
     spans = itertools.starmap(range, itertools.pairwise(cuts))
-    return tuple(map(functools.partial(budget_of, model, load, tp), spans, memories))
+    return tuple(map(functools.partial(budget_of, model, workload, tp), spans, memories))
 
 
 def _balanced_cuts(layers: list[Budget], memories: list[int]) -> list[int]:

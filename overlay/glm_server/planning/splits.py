@@ -68,16 +68,16 @@ def check_drafting(model: Model, tp: int, pp: int) -> None:
         check_split(replace(model, skipped={}), tp)
 
 
-def check_offload(model: Model, load: Workload) -> None:
-    slots, experts = load.expert_slots or 0, model.config.n_routed_experts
-    if slots and not load.expert_ram:
+def check_offload(model: Model, workload: Workload) -> None:
+    slots, experts = workload.expert_slots or 0, model.config.n_routed_experts
+    if slots and not workload.expert_ram:
         raise Refusal("--expert-slots", "is for experts in RAM", "give --expert-ram too")
     if slots > experts:
         cause = f"a layer has only {experts} experts"
         raise Refusal(f"--expert-slots {slots}", cause, f"give at most {experts}")
-    if load.expert_ram and not isinstance(model, GgufModel):
+    if workload.expert_ram and not isinstance(model, GgufModel):
         raise Refusal("--expert-ram", _ONLY_GGUF, "leave it out, or serve a GGUF")
-    if load.expert_ram and ((load.pp or 1) > 1 or load.hosts > 1):
+    if workload.expert_ram and ((workload.pp or 1) > 1 or workload.hosts > 1):
         cause = "works on one host, with tensor parallelism alone"
         raise Refusal("--expert-ram", cause, "leave out --pp and --hosts")
 

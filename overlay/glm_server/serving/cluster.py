@@ -17,7 +17,7 @@ from typing import Any
 
 import psutil
 
-from glm_server.base.errors import PassingRefusal, Refusal
+from glm_server.base.errors import Refusal, TransientRefusal
 from glm_server.base.status import notify_systemd, say
 from glm_server.checkpoint.local import Model
 from glm_server.planning.budget import Workload
@@ -116,7 +116,7 @@ class Cluster:
                 if value != first.get(name):
                     cause = f"its {name} is {value}; on the first host it is {first.get(name)}"
                     # It passes when hosts are changed one after the other.
-                    raise PassingRefusal(f"the host {address}", cause, _ALIKE)
+                    raise TransientRefusal(f"the host {address}", cause, _ALIKE)
         return [member["memory"] for member in members], links
 
     def _gather(self, own: Any, deadline: float) -> tuple[list[Any], list[Link]]:
@@ -170,16 +170,16 @@ class Cluster:
             notify_systemd(STATUS=status, EXTEND_TIMEOUT_USEC=60_000_000)
             yield
         remedy = f"start every host, and let them reach {self.addresses[0]}:{self.port}"
-        raise PassingRefusal(status, "not all came within --start-timeout", remedy)
+        raise TransientRefusal(status, "not all came within --start-timeout", remedy)
 
 
-def setup_of(model: Model, load: Workload, **choices: object) -> dict[str, str]:
+def setup_of(model: Model, workload: Workload, **choices: object) -> dict[str, str]:
     """What must be the same on every host."""
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     release = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
     stored = sum(tensor.bytes for tensor in model.tensors.values())
     facts = {"release": release, "model": f"{len(model.tensors)} tensors of {stored} bytes"}
-    setup = facts | asdict(model.config) | asdict(load) | choices
+    setup = facts | asdict(model.config) | asdict(workload) | choices
     return {name: str(value) for name, value in setup.items()}
 
 
@@ -193,5 +193,5 @@ def _address_of(interface: str) -> str:
     if interface not in known:
         raise Refusal(subject, "this host has no such interface", f"use one of {', '.join(known)}")
     if not known[interface]:
-        raise PassingRefusal(subject, "has no IPv4 address", "give it one, or wait for DHCP")
+        raise TransientRefusal(subject, "has no IPv4 address", "give it one, or wait for DHCP")
     return known[interface][0]

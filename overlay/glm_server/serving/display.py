@@ -17,12 +17,14 @@ _MOST_HELD_BYTES = 2 << 20
 
 class Display:
     def __init__(self, *, verbose: bool) -> None:
-        self._outlets = {stream: NonBlockingWriter(stream) for stream in (STDOUT, STDERR)}
+        self._writers = {
+            descriptor: NonBlockingWriter(descriptor) for descriptor in (STDOUT, STDERR)
+        }
         self._held: bytearray | None = None if verbose else bytearray()
         self._shown: set[object] = set()
         self._bar: Progress | None = None
         if os.isatty(STDERR) and not verbose:
-            console = Console(file=cast(IO[str], self._outlets[STDERR]), force_terminal=True)
+            console = Console(file=cast(IO[str], self._writers[STDERR]), force_terminal=True)
             columns = (
                 BarColumn(),
                 TimeElapsedColumn(),
@@ -42,7 +44,7 @@ class Display:
         if self._bar:
             self._bar.console.out(f"glm-server: {text}", highlight=False)
         else:
-            self._outlets[STDERR].write(f"glm-server: {text}\n")
+            self._writers[STDERR].write(f"glm-server: {text}\n")
 
     def phase(self, text: str) -> None:
         """A bar on a terminal. Elsewhere a line for each phase, and for each tenth of one."""
@@ -66,9 +68,9 @@ class Display:
         self._shown.add(subject)
         return is_new
 
-    def log(self, stream: int, data: bytes) -> None:
+    def log(self, descriptor: int, data: bytes) -> None:
         if self._held is None:
-            self._outlets[stream].write_bytes(data)
+            self._writers[descriptor].write_bytes(data)
         else:
             self._held += data
             del self._held[:-_MOST_HELD_BYTES]
@@ -76,8 +78,8 @@ class Display:
     def ready(self, serving: str, example: str | None) -> None:
         self._end_the_start()
         if example:
-            self._outlets[STDERR].finish(1)  # so that this comes last
-            self._outlets[STDOUT].write(f"{serving}. Try:\n  {example}\n")
+            self._writers[STDERR].finish(1)  # so that this comes last
+            self._writers[STDOUT].write(f"{serving}. Try:\n  {example}\n")
         else:
             self.say(serving)
 
@@ -87,16 +89,16 @@ class Display:
         if refusal and held is not None:
             self.say(refusal)
         elif held:
-            self._outlets[STDERR].write_bytes(re.sub(rb"(?s).*\n(?=\S+: error: )", b"", held))
+            self._writers[STDERR].write_bytes(re.sub(rb"(?s).*\n(?=\S+: error: )", b"", held))
 
     def failed(self, cause: str) -> None:
-        self._outlets[STDERR].write_bytes(self._end_the_start() or b"")
+        self._writers[STDERR].write_bytes(self._end_the_start() or b"")
         self.say(cause)
 
     def close(self) -> None:
         self._end_the_start()
-        for outlet in self._outlets.values():
-            outlet.finish(2)
+        for writer in self._writers.values():
+            writer.finish(2)
 
     def _end_the_start(self) -> bytes | None:
         """Returns the log that was held back, if one was."""

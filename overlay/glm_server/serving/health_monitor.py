@@ -58,6 +58,6 @@ class HealthMonitor(threading.Thread):
             try:
                 return client.request(path, body, timeout=self._settings.start_timeout)
             except RequestFailed as error:
-                may_pass = error.status in (None, HTTPStatus.SERVICE_UNAVAILABLE)
-                if not may_pass or self.done.wait(0.2):
+                is_transient = error.status in (None, HTTPStatus.SERVICE_UNAVAILABLE)
+                if not is_transient or self.done.wait(0.2):
                     raise

@@ -16,7 +16,7 @@ from glm_server.planning.geometry import PAGE, SPARE_TOKENS
 from glm_server.planning.plan import Plan
 from glm_server.serving.address import Address
 from glm_server.serving.cluster import RENDEZVOUS_SCHEME, Cluster
-from glm_server.serving.ram_cache import tier_flags, tier_tokens
+from glm_server.serving.ram_cache import ram_cache_flags, ram_cache_tokens
 from glm_server.serving.scratch import scratch_environment
 from glm_server.serving.settings import Settings
 from glm_server.serving.warm_up import WarmUp
@@ -55,57 +55,57 @@ class Launch:
 
     @property
     def context(self) -> int:
-        load = self.plan.load
-        return load.context or (
-            min(self.plan.context, _CPU_CONTEXT) if load.on_cpu else self.plan.context
+        workload = self.plan.workload
+        return workload.context or (
+            min(self.plan.context, _CPU_CONTEXT) if workload.on_cpu else self.plan.context
         )
 
     @property
     def pool_tokens(self) -> int | None:
         """None leaves it to sglang, when a plan that does not fit was forced."""
-        load = self.plan.load
-        wanted = self.context * load.conversations
-        usable = max(wanted, _CPU_CONTEXT if load.on_cpu else self.context * load.requests)
+        workload = self.plan.workload
+        wanted = self.context * workload.conversations
+        usable = max(wanted, _CPU_CONTEXT if workload.on_cpu else self.context * workload.requests)
         pool = min(self.plan.max_tokens, round_up(usable + SPARE_TOKENS, PAGE))
         return pool if self.plan.fits else None
 
     @property
-    def tier_tokens(self) -> int:
+    def ram_cache_tokens(self) -> int:
         size = self.settings.ram_cache_bytes
-        return size and tier_tokens(self.plan, self.pool_tokens or self.context, size)
+        return size and ram_cache_tokens(self.plan, self.pool_tokens or self.context, size)
 
     @property
     def warm_up(self) -> WarmUp:
-        load, topk = self.plan.load, self.plan.model.config.index_topk
-        return WarmUp(load.prefill_chunk, load.requests, topk, compiles=not load.on_cpu)
+        workload, topk = self.plan.workload, self.plan.model.config.index_topk
+        return WarmUp(workload.prefill_chunk, workload.requests, topk, compiles=not workload.on_cpu)
 
     @property
     def _rendezvous(self) -> str:
         return f"{self.cluster.addresses[0]}:{self.cluster.port + 1}"
 
     def command(self) -> list[str]:
-        plan, load, model = self.plan, self.plan.load, self.plan.model
+        plan, workload, model = self.plan, self.plan.workload, self.plan.model
         # Should more be in use than planned, sglang shrinks the pool to keep this much free.
         kept_free = max(stage.workspace / stage.memory for stage in plan.stages)
         flags = {
             "model-path": model.files[0] if isinstance(model, GgufModel) else model.folder,
             "host": self.address.ip,
             "port": self.address.port,
-            "device": "cpu" if load.on_cpu else "cuda",
+            "device": "cpu" if workload.on_cpu else "cuda",
             "tp-size": plan.tp,
             "pp-size": plan.pp,
-            "dtype": "float32" if load.float32 else "bfloat16",
+            "dtype": "float32" if workload.float32 else "bfloat16",
             "kv-cache-dtype": _cache_type(plan),
             "context-length": self.context,
             "max-total-tokens": self.pool_tokens,
-            "max-running-requests": load.requests,
-            "chunked-prefill-size": load.prefill_chunk,
-            "max-prefill-tokens": load.prefill_chunk,
+            "max-running-requests": workload.requests,
+            "chunked-prefill-size": workload.prefill_chunk,
+            "max-prefill-tokens": workload.prefill_chunk,
             "mem-fraction-static": f"{max(1 - kept_free, 0.5):.3f}",
         }
         if not self.cluster.rank:
             flags |= {"ssl-certfile": self.settings.tls_cert, "ssl-keyfile": self.settings.tls_key}
-        if load.mtp:
+        if workload.mtp:
             flags |= {
                 "speculative-algorithm": "EAGLE",
                 "speculative-eagle-topk": 1,
@@ -121,12 +121,12 @@ class Launch:
         words = [f"--{name}={value}" for name, value in flags.items() if value is not None]
         # Running streams then get a token with each chunk of another's prompt. Those tokens count
         # towards the chunk, and with less than a page left no prompt would be admitted.
-        if load.prefill_chunk - load.requests >= PAGE:
+        if workload.prefill_chunk - workload.requests >= PAGE:
             words.append("--enable-mixed-chunk")
-        if not load.on_cpu:
+        if not workload.on_cpu:
             words += interconnect.UNTESTED_COLLECTIVES_OFF
-        if self.tier_tokens:
-            words += tier_flags(self.tier_tokens / (self.pool_tokens or self.context))
+        if self.ram_cache_tokens:
+            words += ram_cache_flags(self.ram_cache_tokens / (self.pool_tokens or self.context))
         # -P keeps the working directory's files from shadowing modules.
         engine = [sys.executable, "-P", "-m", "glm_server.engine.launch"]
         return [*engine, *words, *_SERVICE_FLAGS, *self.sglang_flags]
@@ -157,8 +157,8 @@ class Launch:
         if plan.pp > 1:
             sizes = (str(len(stage.layers)) for stage in plan.stages)
             environment["SGLANG_PP_LAYER_PARTITION"] = ",".join(sizes)
-        if plan.load.on_cpu:
-            on_cpu = cpu_environment(plan.tp * plan.pp, plan.load.mtp)
+        if plan.workload.on_cpu:
+            on_cpu = cpu_environment(plan.tp * plan.pp, plan.workload.mtp)
             return environment | on_cpu | {"CUDA_VISIBLE_DEVICES": ""}
         if isinstance(plan.model, GgufModel):
             environment |= _UNUSED_COMPILERS_OFF
@@ -168,7 +168,9 @@ class Launch:
 
 def _cache_type(plan: Plan) -> str:
     # Always stated: to sglang's own backend, "auto" means fp8 on some cards.
-    return "fp8_e4m3" if plan.load.fp8_cache else "auto" if plan.load.float32 else "bfloat16"
+    return (
+        "fp8_e4m3" if plan.workload.fp8_cache else "auto" if plan.workload.float32 else "bfloat16"
+    )
 
 
 def cpu_environment(ranks: int, drafts: bool) -> dict[str, str]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import psutil
 
-from glm_server.base.errors import PassingRefusal, Refusal
+from glm_server.base.errors import Refusal, TransientRefusal
 from glm_server.checkpoint.local import Model
 from glm_server.machine.gpus import Gpu, visible_gpus
 from glm_server.machine.service import STOP_THE_SERVICE, service_is_running_elsewhere
@@ -29,7 +29,7 @@ class Machine:
         gpus = () if device == "cpu" else tuple(visible_gpus())
         if device == "cuda" and not gpus:
             # At boot, the driver may not be up yet.
-            raise PassingRefusal("--device cuda", "no GPU is visible", "run `glm-server doctor`")
+            raise TransientRefusal("--device cuda", "no GPU is visible", "run `glm-server doctor`")
         return cls(gpus)
 
     def __str__(self) -> str:
@@ -41,22 +41,26 @@ class Machine:
         cards = [(gpu.usable_bytes, gpu.free_bytes) for gpu in self.gpus]
         return cards or [(ram.total, ram.available)]
 
-    def plan(self, model: Model, load: Workload, *, only_free: bool) -> Plan:
-        memories = self.hosts or [self.memory()] * load.hosts
+    def plan(self, model: Model, workload: Workload, *, only_free: bool) -> Plan:
+        memories = self.hosts or [self.memory()] * workload.hosts
         hosts = [[free if only_free else total for total, free in host] for host in memories]
         if self.gpus:
             each = min(map(len, hosts))
-            return make_plan(model, [card for host in hosts for card in host[:each]], load)
-        tp = load.tp or load.shards or 1
-        each = -(-tp * (load.pp or 1) // load.hosts) if load.pp or tp % load.hosts == 0 else tp
-        shares = [ram // each for (ram,) in hosts for _ in range(each)]
-        return make_plan(model, shares, replace(load, tp=tp, on_cpu=True))
+            return make_plan(model, [card for host in hosts for card in host[:each]], workload)
+        tp = workload.tp or workload.shards or 1
+        each = (
+            -(-tp * (workload.pp or 1) // workload.hosts)
+            if workload.pp or tp % workload.hosts == 0
+            else tp
+        )
+        ram_per_rank = [ram // each for (ram,) in hosts for _ in range(each)]
+        return make_plan(model, ram_per_rank, replace(workload, tp=tp, on_cpu=True))
 
-    def admit(self, model: Model, load: Workload, *, force: bool) -> Plan:
-        plan = self.plan(model, load, only_free=True)
+    def admit(self, model: Model, workload: Workload, *, force: bool) -> Plan:
+        plan = self.plan(model, workload, only_free=True)
         if plan.fits or force:
             return plan
-        idle = self.plan(model, load, only_free=False)
+        idle = self.plan(model, workload, only_free=False)
         if not idle.fits:
             options = "; or ".join([*remedies_for(idle), "--force, to try anyway"])
             raise Refusal(model.files[0], f"does not fit on {self}: {shortfall_of(idle)}", options)
@@ -64,4 +68,4 @@ class Machine:
         cause = f"would fit, but other programs hold {held}, so it is {shortfall_of(plan)}"
         stop = "stop them (`nvidia-smi` lists them)" if self.gpus else "stop them"
         remedy = STOP_THE_SERVICE if service_is_running_elsewhere() else f"{stop}, or give --force"
-        raise PassingRefusal(model.files[0], cause, remedy)
+        raise TransientRefusal(model.files[0], cause, remedy)

@@ -15,7 +15,7 @@ class NonBlockingWriter:
     def __init__(self, descriptor: int) -> None:
         self._descriptor, self._waiting, self._dropped = descriptor, bytearray(), 0
         self._changed = threading.Condition()
-        threading.Thread(target=self._pour, daemon=True).start()
+        threading.Thread(target=self._write_loop, daemon=True).start()
 
     def write(self, text: str) -> int:
         self.write_bytes(text.encode(errors="replace"))
@@ -36,7 +36,7 @@ class NonBlockingWriter:
         with self._changed:
             self._changed.wait_for(lambda: not self._waiting and not self._dropped, seconds)
 
-    def _pour(self) -> None:
+    def _write_loop(self) -> None:
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._waiting or self._dropped)

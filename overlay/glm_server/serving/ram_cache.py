@@ -7,15 +7,15 @@ from glm_server.planning.plan import Plan
 from glm_server.planning.sizes import format_bytes
 
 
-def tier_bytes_per_token(plan: Plan) -> int:
+def ram_cache_bytes_per_token(plan: Plan) -> int:
     """On each host. Every rank keeps what its card would."""
     ranks = [stage.cache_bytes_per_token for stage in plan.stages for _ in range(plan.tp)]
-    return max(ranks) * len(ranks) // plan.load.hosts
+    return max(ranks) * len(ranks) // plan.workload.hosts
 
 
-def tier_tokens(plan: Plan, pool_tokens: int, size: int) -> int:
+def ram_cache_tokens(plan: Plan, pool_tokens: int, size: int) -> int:
     """The tokens that `size` bytes on each host hold."""
-    per_token = tier_bytes_per_token(plan)
+    per_token = ram_cache_bytes_per_token(plan)
     if size // per_token <= pool_tokens:
         cause = f"holds {size // per_token:,} tokens, and must repeat the GPUs' {pool_tokens:,}"
         remedy = f"give more than {format_bytes(pool_tokens * per_token)}"
@@ -24,5 +24,5 @@ def tier_tokens(plan: Plan, pool_tokens: int, size: int) -> int:
     return size // per_token
 
 
-def tier_flags(times_the_pool: float) -> list[str]:
+def ram_cache_flags(times_the_pool: float) -> list[str]:
     return ["--enable-hierarchical-cache", f"--hicache-ratio={times_the_pool:.4f}"]

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from glm_server.base.errors import PassingRefusal
+from glm_server.base.errors import TransientRefusal
 from glm_server.planning.sizes import format_bytes
 
 SHARED_MEMORY_VARIABLE = "GLM_SERVER_SHARED_MEMORY"
@@ -18,8 +18,8 @@ _LEAST_BYTES = 1 << 20
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    if cause := lack_of_room():
-        raise PassingRefusal("temporary files", cause, "free some space there")
+    if cause := lack_of_space():
+        raise TransientRefusal("temporary files", cause, "free some space there")
     with tempfile.TemporaryDirectory(prefix="glm-server-") as name:
         shared = _shared_folder(Path(name))
         shared.mkdir(0o700)
@@ -43,7 +43,7 @@ def scratch_environment(folder: Path) -> dict[str, str]:
     }
 
 
-def lack_of_room() -> str | None:
+def lack_of_space() -> str | None:
     for place in tempfile.gettempdir(), _SHARED_MEMORY:
         if (free := shutil.disk_usage(place).free) < _LEAST_BYTES:
             return f"{place} is full: it has {format_bytes(free)} free"

@@ -14,7 +14,7 @@ from glm_server.api.key_file import MAKE_ONE
 from glm_server.api.keys import KEY_VARIABLE, find_source
 from glm_server.api.own_names import OwnNames
 from glm_server.api.tls import check_certificate
-from glm_server.base.errors import PassingRefusal, Refusal
+from glm_server.base.errors import Refusal, TransientRefusal
 from glm_server.base.status import say
 from glm_server.checkpoint.local import read_local, servable
 from glm_server.checkpoint.model import GgufModel, open_model
@@ -30,7 +30,7 @@ from glm_server.serving.address import Address
 from glm_server.serving.client import Client, trust
 from glm_server.serving.cluster import Cluster, Link, setup_of
 from glm_server.serving.dry_run import ONLY_PARSE, RESOLVE, check_engine_arguments
-from glm_server.serving.host_memory import check_room, raise_memlock_limit
+from glm_server.serving.host_memory import check_pinned_ram, raise_memlock_limit
 from glm_server.serving.launch import Launch
 from glm_server.serving.memory_check import Machine
 from glm_server.serving.scratch import scratch_folder
@@ -48,8 +48,8 @@ class Start:
         self._cluster = Cluster.named(
             settings.hosts, settings.cluster_interface, settings.cluster_port
         )
-        self._tier_bytes = settings.ram_cache_bytes
-        self._load = settings.workload(on_cpu=not self._machine.gpus, hosts=self._cluster.size)
+        self._ram_cache_bytes = settings.ram_cache_bytes
+        self._workload = settings.workload(on_cpu=not self._machine.gpus, hosts=self._cluster.size)
         # The other hosts serve nothing but sglang's health route.
         host = "127.0.0.1" if self._cluster.rank else settings.host
         self._address = Address.resolve(host, settings.port)
@@ -60,25 +60,25 @@ class Start:
         )
         check_pins()
 
-    def admitted(self) -> Launch:
-        plan = self._machine.admit(self._model, self._load, force=self._settings.force)
+    def checked_launch(self) -> Launch:
+        plan = self._machine.admit(self._model, self._workload, force=self._settings.force)
         return self._within_ram(plan)
 
     def _within_ram(self, plan: Plan) -> Launch:
         launch = self._launch(plan)
-        check_room(plan, self._tier_bytes if launch.tier_tokens else 0)
+        check_pinned_ram(plan, self._ram_cache_bytes if launch.ram_cache_tokens else 0)
         return launch
 
     def check_engine_arguments(self) -> None:
         """On idle cards, since a typo must be found while the old server still holds them."""
-        plan, depth = self._machine.plan(self._model, self._load, only_free=False), RESOLVE
+        plan, depth = self._machine.plan(self._model, self._workload, only_free=False), RESOLVE
         if not (plan.fits or self._settings.force):
             return  # admission says why
-        with suppress(PassingRefusal):  # the old server holds RAM too
+        with suppress(TransientRefusal):  # the old server holds RAM too
             self._within_ram(plan)
         if isinstance(self._source, Remote):  # sglang reads a model, so the demo stands in
             depth = RESOLVE if isinstance(self._model, GgufModel) else ONLY_PARSE
-            small = Workload(tp=min(plan.tp, 2), mtp=plan.load.mtp, on_cpu=plan.load.on_cpu)
+            small = Workload(tp=min(plan.tp, 2), mtp=plan.workload.mtp, on_cpu=plan.workload.on_cpu)
             demo = make_plan(open_model(DEMO_MODEL), plan.cards[:2], replace(small, pp=1))
             settings = Settings(kernels=self._settings.kernels)
             launch = replace(self._launch(demo), cluster=Cluster(), settings=settings)
@@ -96,16 +96,16 @@ class Start:
         settings = self._settings
         self._address.check_free()
         if isinstance(self._source, Remote):
-            self.admitted()  # before hours of download
+            self.checked_launch()  # before hours of download
             if self._sglang_flags:
                 self.check_engine_arguments()
             self._model = servable(read_local(pull(self._source)), settings.index_sharing)
         files = Stamps(self._model.files)
         choices = {"kernels": settings.kernels, "flags": self._sglang_flags}
-        setup = setup_of(self._model, self._load, **choices, ram_cache=self._tier_bytes)
+        setup = setup_of(self._model, self._workload, **choices, ram_cache=self._ram_cache_bytes)
         memories, links = self._cluster.meet(setup, self._machine.memory(), settings.start_timeout)
         self._machine = replace(self._machine, hosts=memories)
-        launch = self.admitted()
+        launch = self.checked_launch()
         raise_memlock_limit()
         return self._supervise(launch, links, files)
 

@@ -20,7 +20,7 @@ from glm_server.serving.client import Client
 from glm_server.serving.cluster import HostLeft, Link
 from glm_server.serving.display import STDERR, STDOUT, Display
 from glm_server.serving.health_monitor import HealthMonitor
-from glm_server.serving.scratch import lack_of_room
+from glm_server.serving.scratch import lack_of_space
 from glm_server.serving.settings import Settings
 from glm_server.serving.warm_up import WarmUp
 
@@ -45,7 +45,7 @@ class Supervisor:
         Only the first host has a `client`. The others are ready when it is, and end when it does.
         """
         self._settings, self._serving, self._example = settings, serving, example
-        self._prober = HealthMonitor(client, settings, warm_up)
+        self._monitor = HealthMonitor(client, settings, warm_up)
         self._links, self._is_first = links, client is not None
         self._files, self._stops = files, 0
         self._ready = False
@@ -80,7 +80,7 @@ class Supervisor:
             }
             self._display = Display(verbose=self._settings.verbose)
             try:
-                self._prober.start()
+                self._monitor.start()
                 return self._watch()
             except HostLeft as address:
                 if self._stops:
@@ -89,7 +89,7 @@ class Supervisor:
                     f"the host {address} has stopped or failed; its log has the cause"
                 )
             finally:
-                self._prober.done.set()
+                self._monitor.done.set()
                 self._kill_engine()
                 self._display.close()
 
@@ -108,10 +108,10 @@ class Supervisor:
                 return self._refused()
             if status is not None:
                 return self._ended(status)
-            if self._prober.failure:
-                return self._fail(self._prober.failure)
-            self._hear_other_hosts()
-            now, healthy = time.monotonic(), self._prober.last_healthy
+            if self._monitor.failure:
+                return self._fail(self._monitor.failure)
+            self._poll_other_hosts()
+            now, healthy = time.monotonic(), self._monitor.last_healthy
             if healthy is not None:
                 self._become_ready()
             if not self._ready and now - self._phase_since > self._settings.start_timeout:
@@ -130,7 +130,7 @@ class Supervisor:
             self._read(0)  # the warm-up's log
             self._display.ready(self._serving, self._example)
 
-    def _hear_other_hosts(self) -> None:
+    def _poll_other_hosts(self) -> None:
         for link in self._links:
             while (phase := link.receive()) is not None:
                 if phase == _READY:
@@ -138,14 +138,14 @@ class Supervisor:
                 elif phase == _STOPPING:
                     self._stopped_by = link.address
                 else:
-                    self._advance(f"{link.address}: {phase}", heard_from=link)
+                    self._enter_phase(f"{link.address}: {phase}", heard_from=link)
 
     def _tick(self) -> None:
         notify_systemd(WATCHDOG=1)
         self._read(_TICK)
-        if (warming := self._prober.warming) and warming != self._warming:
+        if (warming := self._monitor.warming) and warming != self._warming:
             self._warming = warming
-            self._advance(warming)
+            self._enter_phase(warming)
 
     def _read(self, wait: float) -> None:
         """Takes in the engine's messages and log, but returns within a tick if they never end."""
@@ -158,22 +158,22 @@ class Supervisor:
             for source in ready:
                 data = os.read(source, 65536)
                 if source not in self._logs:
-                    self._hear(data.decode(errors="replace"))
+                    self._handle_message(data.decode(errors="replace"))
                 elif data:
                     self._display.log(self._logs[source], data)
                 else:
                     del self._logs[source]
 
-    def _hear(self, message: str) -> None:
+    def _handle_message(self, message: str) -> None:
         kind, _, text = message.partition("=")
         if kind == "REFUSED":
             self._refusal = text
         elif kind == "NOTICE":
             self._display.notice(text)
         else:
-            self._advance(text)
+            self._enter_phase(text)
 
-    def _advance(self, phase: str, heard_from: Link | None = None) -> None:
+    def _enter_phase(self, phase: str, heard_from: Link | None = None) -> None:
         if not self._ready:
             # A host that has loaded waits for as long as another advances.
             for link in self._links:
@@ -197,12 +197,12 @@ class Supervisor:
             return self._refused()
         how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
         when = "while serving" if self._ready else f"after: {self._phase}"
-        cause = lack_of_room() or "the log above has the cause"
+        cause = lack_of_space() or "the log above has the cause"
         return self._fail(f"the engine {how} {when}; {cause}")
 
     def _drain(self) -> int:
         notify_systemd(STOPPING=1, STATUS="Finishing open requests")
-        self._prober.done.set()
+        self._monitor.done.set()
         if self._ready:
             limit = f"{self._settings.drain_timeout:g} s"
             self._display.say(f"finishing open requests for up to {limit}; Ctrl-C stops now")
@@ -213,7 +213,7 @@ class Supervisor:
             deadline = time.monotonic() + self._settings.drain_timeout
             while self._engine.poll() is None and self._stops < 2 and time.monotonic() < deadline:
                 self._tick()
-                self._hear_other_hosts()
+                self._poll_other_hosts()
         if not self._stops:
             raise HostLeft(self._stopped_by)
         notify_systemd(STATUS="Stopped")

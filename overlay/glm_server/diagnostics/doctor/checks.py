@@ -13,23 +13,23 @@ from glm_server.patching.apply import require_patches
 from glm_server.patching.pins import PINS, check_pins
 
 
-def examine(root: Path = Path("/")) -> Iterator[Finding]:
+def run_checks(root: Path = Path("/")) -> Iterator[Finding]:
     cards = pci.nvidia_cards(root)
     # First, since a check of the GPUs compiles with it.
-    yield environment.unless_refused("toolchain", environment.check_toolchain)
+    yield environment.refusal_as_finding("toolchain", environment.check_toolchain)
     if cards or driver.kernel_version(root):
-        yield from _examine_gpus(root, cards)
+        yield from _check_gpus(root, cards)
         yield environment.check_memlock(root)
         yield environment.check_shared_memory(root)
     else:
         detail = "this machine has no NVIDIA GPU; only the demo and tiny models run on its CPU"
         yield Finding("cards", "skip", detail)
     pins = ", ".join(f"{name} {version}" for name, version in PINS.items())
-    yield environment.unless_refused("pins", check_pins, pins)
-    yield environment.unless_refused("patches", require_patches, "applied")
+    yield environment.refusal_as_finding("pins", check_pins, pins)
+    yield environment.refusal_as_finding("patches", require_patches, "applied")
 
 
-def _examine_gpus(root: Path, cards: list[Path]) -> Iterator[Finding]:
+def _check_gpus(root: Path, cards: list[Path]) -> Iterator[Finding]:
     yield pci.check_binding(cards)
     yield from driver.check_module(root)
     yield pci.check_iommu(cards)

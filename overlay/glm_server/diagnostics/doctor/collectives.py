@@ -8,7 +8,7 @@ import time
 import torch
 from torch import Tensor, distributed
 
-from glm_server.diagnostics.doctor.ranks import on_every_rank, replayable
+from glm_server.diagnostics.doctor.ranks import as_cuda_graph, on_every_rank
 
 _SIZES = (12 << 10, 16 << 20)  # in bytes: one token of GLM-5, and a prefill's order of size
 _ROUNDS = 8
@@ -48,7 +48,7 @@ def check_exchanges(device: torch.device) -> None:
         if not torch.equal(received, expected):
             raise RuntimeError(f"rank {rank} received wrong data in {name}")
 
-    for round_, run in enumerate((exchange, replayable(exchange, device)), 1):
+    for round_, run in enumerate((exchange, as_cuda_graph(exchange, device)), 1):
         sent.copy_((senders * ranks + rank) * round_)
         run()
         require("an all-reduce", total, (senders * ranks**2 + sum(range(ranks))) * round_)

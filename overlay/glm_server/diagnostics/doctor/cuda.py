@@ -24,7 +24,7 @@ _CU_INIT_REMEDIES = {
 }
 
 
-def run_bounded(
+def run_with_timeout(
     command: Sequence[str], seconds: float, environment: Mapping[str, str] | None = None
 ) -> tuple[bool, str]:
     """Whether it succeeded in time, and its last line or what went wrong."""
@@ -51,7 +51,7 @@ def run_bounded(
 
 
 def check_cu_init() -> Finding:
-    ran, result = run_bounded([sys.executable, "-c", _CU_INIT], 60)
+    ran, result = run_with_timeout([sys.executable, "-c", _CU_INIT], 60)
     if ran and result == "0":
         return Finding("cuInit", "ok", "CUDA starts")
     remedy = _CU_INIT_REMEDIES.get(result, "mend the checks above; failing that, reboot the host")
@@ -72,7 +72,7 @@ def check_capability(gpus: Sequence[Gpu]) -> Finding:
 def check_host_copies() -> Finding:
     """With --expert-ram, this rate sets the speed."""
     command = [sys.executable, "-P", "-m", "glm_server.diagnostics.doctor.host_copy"]
-    passed, detail = run_bounded(command, 180, interconnect.gpu_environment())
+    passed, detail = run_with_timeout(command, 180, interconnect.gpu_environment())
     if not passed:
         return Finding("PCIe speed", "warn", f"was not measured: {detail}", "mend the checks above")
     rates = json.loads(detail)
@@ -112,8 +112,8 @@ def check_pcie_all_reduce(gpus: Sequence[Gpu], backend: str = "nccl") -> Finding
         return Finding(name, "warn", f"stays off: {detail}", "mend iommu and acs, for more speed")
     times = json.loads(detail)
     pairs = list(zip(times["pcie"], times["nccl"], strict=True))
-    figures = " and ".join(f"{ours:.0f} us against NCCL's {usual:.0f}" for ours, usual in pairs)
-    if any(ours >= usual for ours, usual in pairs):
+    figures = " and ".join(f"{ours:.0f} us against NCCL's {nccl:.0f}" for ours, nccl in pairs)
+    if any(ours >= nccl for ours, nccl in pairs):
         return Finding(name, "ok", f"stays off: {figures}")
     pcie.remember(gpus[:ranks])
     return Finding(name, "ok", f"on for --tp {ranks}: {figures}")
@@ -129,4 +129,4 @@ def _on_ranks(module: str, backend: str, ranks: int, seconds: float) -> tuple[bo
         str(ranks),
     ]
     as_served = interconnect.socket_environment("lo") | interconnect.gpu_environment()
-    return run_bounded(command, seconds, as_served)
+    return run_with_timeout(command, seconds, as_served)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from glm_server.base.errors import Refusal
 from glm_server.base.installation import how_to_repair
-from glm_server.diagnostics.doctor.cuda import run_bounded
+from glm_server.diagnostics.doctor.cuda import run_with_timeout
 from glm_server.diagnostics.finding import Finding
 from glm_server.machine.driver import text_of
 from glm_server.machine.toolchain import cuda_home, link_toolkit, toolchain_environment
@@ -63,13 +63,13 @@ def check_toolchain() -> Finding:
             *(f"-I{sysconfig.get_path('include')}", f"-L{cuda_home()}/lib64", "-cudart=shared"),
             *(str(source), "-o", str(source.with_suffix(".so"))),
         ]
-        built, detail = run_bounded(command, 300, environment)
+        built, detail = run_with_timeout(command, 300, environment)
     if built:
         return Finding("toolchain", "ok", "nvcc compiled and linked a kernel for sm_120")
     return Finding("toolchain", "fail", detail, remedy)
 
 
-def unless_refused(name: str, check: Callable[[], Finding | None], detail: str = "") -> Finding:
+def refusal_as_finding(name: str, check: Callable[[], Finding | None], detail: str = "") -> Finding:
     try:
         return check() or Finding(name, "ok", detail)
     except Refusal as refusal:

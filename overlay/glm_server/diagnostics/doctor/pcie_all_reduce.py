@@ -12,20 +12,20 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, distributed
 
-from glm_server.diagnostics.doctor.ranks import on_every_rank, replayable
+from glm_server.diagnostics.doctor.ranks import as_cuda_graph, on_every_rank
 
 HIDDEN, TOKENS = 6144, (1, 32)
 _TUNED_TOKENS = tuple(1 << power for power in range(8))
 _CALLS, _ROUNDS = 50, 8
-Sum = Callable[[Tensor], Tensor]
+AllReduce = Callable[[Tensor], Tensor]
 
 
-def _usual(values: Tensor) -> Tensor:
+def _nccl_all_reduce(values: Tensor) -> Tensor:
     distributed.all_reduce(values)
     return values
 
 
-def _candidate() -> Sum:
+def _make_pcie_all_reduce() -> AllReduce:
     from flashinfer.comm import PcieIpcAllReduceWorkspace
 
     assert distributed.group.WORLD is not None
@@ -42,7 +42,7 @@ def _candidate() -> Sum:
     return add
 
 
-def _microseconds(add: Sum, tokens: int, device: torch.device) -> float:
+def _microseconds(add: AllReduce, tokens: int, device: torch.device) -> float:
     rank, ranks = distributed.get_rank(), distributed.get_world_size()
     values = torch.zeros(_CALLS, tokens, HIDDEN, dtype=torch.bfloat16, device=device)
     sums: list[Tensor] = []
@@ -50,7 +50,7 @@ def _microseconds(add: Sum, tokens: int, device: torch.device) -> float:
     def add_all() -> None:
         sums[:] = map(add, values)
 
-    run, seconds = replayable(add_all, device), []
+    run, seconds = as_cuda_graph(add_all, device), []
     # Sums stay below 256, so bf16 holds them exactly in any order.
     cycle = (torch.arange(values.numel() + _ROUNDS, device=device) % 7).to(values.dtype)
     for round_ in range(_ROUNDS):
@@ -66,12 +66,12 @@ def _microseconds(add: Sum, tokens: int, device: torch.device) -> float:
     return min(seconds) / _CALLS * 1e6
 
 
-def race(device: torch.device) -> str:
-    sums = {"pcie": _candidate(), "nccl": _usual}
+def compare(device: torch.device) -> str:
+    sums = {"pcie": _make_pcie_all_reduce(), "nccl": _nccl_all_reduce}
     return json.dumps(
         {name: [_microseconds(add, n, device) for n in TOKENS] for name, add in sums.items()}
     )
 
 
 if __name__ == "__main__":
-    on_every_rank(race)
+    on_every_rank(compare)

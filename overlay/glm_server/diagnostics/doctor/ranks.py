@@ -13,7 +13,7 @@ from torch import distributed
 Work = Callable[[torch.device], str]
 
 
-def replayable(run: Callable[[], None], device: torch.device) -> Callable[[], None]:
+def as_cuda_graph(run: Callable[[], None], device: torch.device) -> Callable[[], None]:
     """As decode steps run: in a CUDA graph."""
     if device.type != "cuda":
         return run

@@ -13,13 +13,13 @@ from glm_server.checkpoint.model import open_model
 from glm_server.demo.lines import DEMO_MODEL
 from glm_server.serving.cluster import Cluster
 from glm_server.serving.memory_check import Machine
-from glm_server.serving.ram_cache import tier_bytes_per_token
+from glm_server.serving.ram_cache import ram_cache_bytes_per_token
 from glm_server.serving.settings import Settings
 
 SMALL_POOL = 4096  # with a RAM cache, so that a few prompts push one out
 _CONTEXT, _REQUESTS, _CHUNK = 8192, 8, 1024
 # sglang's flags that say how to use the cards. The others may hold only for the real model.
-_ABOUT_THE_CARDS = re.compile(
+_HARDWARE_FLAG = re.compile(
     r"--(disable-|base-gpu-id|gpu-id-step|(sampling|grammar|hicache-io)-backend|hicache-mem-layout"
     r"|.*(cuda-graph|nccl-nvls|all-?reduce|symm-mem|p2p|deterministic))"
 )
@@ -45,7 +45,7 @@ class DemoSetup:
             pp=min(ranks // tp, 2),
             context=str(_CONTEXT),
             cache_shards=math.gcd(plan.shards, tp),
-            kv_cache_dtype="fp8_e4m3" if plan.load.fp8_cache else "auto",
+            kv_cache_dtype="fp8_e4m3" if plan.workload.fp8_cache else "auto",
             mtp=asked.mtp,
             dtype=asked.dtype,
             kernels=asked.kernels,
@@ -57,13 +57,13 @@ class DemoSetup:
         if asked.expert_ram_bytes:  # too few slots for the demo, so that it evicts and spills
             slots = min(asked.expert_slots or 2, 4)
             settings = replace(settings, expert_ram="1GiB", expert_slots=slots)
-        kept, left_out = _sorted_by_use(flags)
+        kept, left_out = _hardware_flags(flags)
         if asked.ram_cache_bytes:
             demo = machine.plan(
                 open_model(DEMO_MODEL), settings.workload(on_cpu=on_cpu), only_free=False
             )
             # The tier is a multiple of the planned pool, and shrinks with it.
-            size = 4 * _CONTEXT * _REQUESTS * tier_bytes_per_token(demo)
+            size = 4 * _CONTEXT * _REQUESTS * ram_cache_bytes_per_token(demo)
             settings = replace(settings, ram_cache=f"{size >> 20}MiB")
             kept.append(f"--max-total-tokens={SMALL_POOL}")
         return cls(settings, tuple(kept), tuple(left_out))
@@ -73,13 +73,13 @@ class DemoSetup:
         return [*self.settings.as_flags(), *self.sglang_flags]
 
 
-def _sorted_by_use(flags: Sequence[str]) -> tuple[list[str], list[str]]:
+def _hardware_flags(flags: Sequence[str]) -> tuple[list[str], list[str]]:
     """The flags to pass on, with their values, and the names of the rest."""
     starts = [n for n, word in enumerate(flags) if word.startswith("--")]
     kept: list[str] = []
     left_out = []
     for start, end in itertools.pairwise([*starts, len(flags)]):
-        if _ABOUT_THE_CARDS.match(name := flags[start].partition("=")[0]):
+        if _HARDWARE_FLAG.match(name := flags[start].partition("=")[0]):
             kept += flags[start:end]
         else:
             left_out.append(name)

@@ -24,9 +24,9 @@ class CpuPool(DSATokenToKVPool):
         return _UnscaledKeys(self, self.index_buf_size)
 
 
-def index_keys_in_ram(stock: Callable[..., Any], pool: Any, **options: Any) -> Any:
+def index_keys_in_ram(original: Callable[..., Any], pool: Any, **options: Any) -> Any:
     """The second tier holds bytes, and needs to know how many a float32 key has."""
-    declared = stock(pool, **options)
+    declared = original(pool, **options)
     if pool.dtype != torch.float32:
         return declared
     size = pool.index_head_dim * torch.float32.itemsize

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 
-def fork_on_cpu(stock: Callable[[Any], None], server_args: Any) -> None:
-    stock(server_args)
+def fork_on_cpu(original: Callable[[Any], None], server_args: Any) -> None:
+    original(server_args)
     # Importing sglang in each worker is most of a CPU start. CUDA does not survive a fork.
     if server_args.device == "cpu":
         multiprocessing.set_start_method("fork", force=True)

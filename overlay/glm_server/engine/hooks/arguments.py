@@ -24,7 +24,7 @@ from glm_server.planning.splits import check_drafting, check_split
 from glm_server.serving.launch import cpu_environment
 from glm_server.serving.settings import triton_needs_a_gpu
 
-Step = Callable[[Any], None]
+Resolver = Callable[[Any], None]
 
 # sglang's field: the only value that works.
 _BACKEND_NEEDS = {
@@ -71,11 +71,11 @@ _SHARDS_NEED = {"hicache_storage_backend": None}  # it would store one rank's ro
 
 
 @exit_on_refusal()
-def choose_defaults(server_args: Any, stock: Step) -> None:
+def choose_defaults(server_args: Any, original: Resolver) -> None:
     args = resolving_view(server_args)
     if args.device is None and not torch.cuda.is_available():
         declare_resolution(server_args, "glm_server", device="cpu")
-    stock(server_args)
+    original(server_args)
     is_gguf = glm_model(args.model_path) is not None
     on_cpu = args.device == "cpu"
     backend = args.attention_backend
@@ -104,9 +104,10 @@ def choose_defaults(server_args: Any, stock: Step) -> None:
         or kernels_kind() == "torch",
     )
     if on_cpu or shard_count() > 1:
-        # The only way of copying to a second tier that has a torch form, or takes shorter pages.
-        tier = {"hicache_io_backend": "direct", "hicache_mem_layout": "layer_first"}
-        declare_resolution(server_args, "glm_server", **tier)
+        # The only way of copying to a second ram_cache that has a torch form, or takes shorter pages.
+        declare_resolution(
+            server_args, "glm_server", hicache_io_backend="direct", hicache_mem_layout="layer_first"
+        )
     if on_cpu:
         ranks, drafts = args.tp_size * args.pp_size, args.speculative_algorithm is not None
         for name, value in cpu_environment(ranks, drafts).items():
@@ -130,8 +131,8 @@ def _is_glm(server_args: Any) -> bool:
 
 
 @exit_on_refusal()
-def refuse_unsupported(server_args: Any, stock: Step) -> None:
-    stock(server_args)
+def refuse_unsupported(server_args: Any, original: Resolver) -> None:
+    original(server_args)
     args = resolving_view(server_args)
     reasons: dict[str, Refusal] = {}
     if gguf := glm_model(args.model_path):

@@ -33,10 +33,10 @@ def glm_model(path: str) -> GgufModel | None:
     return open_model(Path(path), handed_over().index_sharing)
 
 
-def get_config(stock: Callable[..., Any], model: str, *args: Any, **options: Any) -> Any:
+def get_config(original: Callable[..., Any], model: str, *args: Any, **options: Any) -> Any:
     gguf = glm_model(model)
     if gguf is None:
-        return stock(model, *args, **options)
+        return original(model, *args, **options)
     config = GlmMoeDsaConfig(
         **gguf.config.as_transformers(),
         dtype="bfloat16",
@@ -67,11 +67,11 @@ def with_overrides(config: ModelConfig, overrides: Mapping[str, Any]) -> ModelCo
 
 
 def get_tokenizer(
-    stock: Callable[..., Any], tokenizer_name: str, *args: Any, **options: Any
+    original: Callable[..., Any], tokenizer_name: str, *args: Any, **options: Any
 ) -> Any:
     gguf = glm_model(tokenizer_name)
     if gguf is None:
-        return stock(tokenizer_name, *args, **options)
+        return original(tokenizer_name, *args, **options)
     vocabulary = gguf.vocabulary
     backend = vocabulary.build_tokenizer()
     tokenizer = PreTrainedTokenizerFast(
@@ -84,10 +84,12 @@ def get_tokenizer(
     return patch_tokenizer(tokenizer)
 
 
-def get_generation_config(stock: Callable[..., Any], model: str, *args: Any, **options: Any) -> Any:
+def get_generation_config(
+    original: Callable[..., Any], model: str, *args: Any, **options: Any
+) -> Any:
     gguf = glm_model(model)
     if gguf is None:
-        return stock(model, *args, **options)
+        return original(model, *args, **options)
     vocabulary = gguf.vocabulary
     return GenerationConfig(
         do_sample=True, eos_token_id=vocabulary.stop_ids(), **vocabulary.sampling

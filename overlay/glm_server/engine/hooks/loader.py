@@ -18,7 +18,7 @@ from glm_server.base.status import report_notice, report_progress
 from glm_server.engine.hooks.gguf_files import glm_model, with_overrides
 from glm_server.engine.hooks.sharded_pool import shard_count
 from glm_server.engine.model.adapter import ServedDecoder, ServedDraft
-from glm_server.engine.model.collectives import TensorParallelRanks, neighbours
+from glm_server.engine.model.collectives import TensorParallelRanks, shard_group
 from glm_server.engine.model.device_ops import kernels_kind, ops
 from glm_server.engine.model.expert_metrics import export_traffic
 from glm_server.model.loading import Loader
@@ -30,14 +30,14 @@ _log = logging.getLogger(__name__)
 
 @exit_on_refusal()
 def load_model(
-    stock: Callable[..., Any], loader: Any, *, model_config: Any, device_config: Any
+    original: Callable[..., Any], loader: Any, *, model_config: Any, device_config: Any
 ) -> Any:
     gguf = glm_model(model_config.model_path)
     if gguf is None:
-        return stock(loader, model_config=model_config, device_config=device_config)
+        return original(loader, model_config=model_config, device_config=device_config)
     gguf = replace(gguf, config=with_overrides(gguf.config, model_config.model_override_args))
     parallel, config = get_parallel(), model_config.hf_config
-    ours = Loader(
+    own_loader = Loader(
         gguf,
         ops(),
         torch.empty(0, device=device_config.device).device,
@@ -47,13 +47,15 @@ def load_model(
         lambda total: _Progress(total, quiet=parallel.tp_rank > 0).advance,
     )
     if shard_count() > 1:
-        ours = replace(ours, shard_ranks=neighbours(parallel.tp_group, shard_count()))
+        own_loader = replace(own_loader, shard_ranks=shard_group(parallel.tp_group, shard_count()))
     if (settings := handed_over()).expert_slots:
         repacked, size = kernels_kind() == "triton", settings.expert_ram_bytes
-        backed = list(offloaded_layers(gguf, ours.ranks.size, repacked, size))
-        ours = replace(ours, offloaded_layers=backed, expert_slots=settings.expert_slots)
+        offloaded = list(offloaded_layers(gguf, own_loader.ranks.size, repacked, size))
+        own_loader = replace(
+            own_loader, offloaded_layers=offloaded, expert_slots=settings.expert_slots
+        )
     if model_config.is_draft_model:
-        return ServedDraft(config, ours.next_n())
+        return ServedDraft(config, own_loader.next_n())
     if parallel.tp_rank == 0:
         skipped = Counter(gguf.skipped.values()).items()
         notes = [f"Skipping {count} tensors: {reason}" for reason, count in skipped]
@@ -62,7 +64,7 @@ def load_model(
             report_notice(note)
     stage = parallel.pp_group.rank_in_group, parallel.pp_group.world_size
     layers = range(*get_pp_indices(gguf.config.num_hidden_layers, *stage))
-    decoder = ours.decoder(layers)
+    decoder = own_loader.decoder(layers)
     if decoder.expert_ram:
         export_traffic(decoder.expert_ram, parallel.tp_rank)
     return ServedDecoder(config, decoder, layers)
@@ -79,6 +81,6 @@ class _Progress:
         if not self._quiet and (now - self._reported > 5 or self._done == self._total):
             self._reported = now
             rate = self._done / 1e9 / (now - self._started)
-            share = f"{100 * self._done // self._total}% of this rank's {self._total / 1e9:.2f} GB"
-            _log.info(line := f"Loading weights: {share}, at {rate:.2f} GB/s")
+            amount = f"{100 * self._done // self._total}% of this rank's {self._total / 1e9:.2f} GB"
+            _log.info(line := f"Loading weights: {amount}, at {rate:.2f} GB/s")
             report_progress(line)

@@ -14,29 +14,31 @@ from glm_server.machine.gpus import visible_gpus
 from glm_server.serving.settings import handed_over
 
 
-def card_mebibytes(stock: Callable[[], float]) -> float:
+def gpu_memory_mib(original: Callable[[], float]) -> float:
     """With no nvidia-smi, sglang asks CUDA, and its HTTP process keeps a context on every card."""
     sizes = [gpu.usable_bytes >> 20 for gpu in visible_gpus()]
-    return min(sizes) if sizes else stock()
+    return min(sizes) if sizes else original()
 
 
-def ram_for_a_cache(stock: Callable[..., int], *args: Any, **options: Any) -> int:
+def ram_cache_budget(original: Callable[..., int], *args: Any, **options: Any) -> int:
     """`serve` has checked the sum. sglang gives each rank a share of what the others have left."""
-    return sys.maxsize if handed_over().ram_cache else stock(*args, **options)
+    return sys.maxsize if handed_over().ram_cache else original(*args, **options)
 
 
 @exit_on_refusal()
-def pin_ram_cache(stock: Callable[..., None], buffer: Tensor, *args: Any, **options: Any) -> None:
+def pin_ram_cache(
+    original: Callable[..., None], buffer: Tensor, *args: Any, **options: Any
+) -> None:
     try:
-        stock(buffer, *args, **options)
+        original(buffer, *args, **options)
     except (RuntimeError, TypeError):  # sglang raises the second while it words the first
         raise pinning_refused("--ram-cache", buffer.nbytes, "the driver refused") from None
 
 
-def gather_with_nccl(_stock: Callable[..., Any], *_: Any) -> None:
+def gather_with_nccl(_original: Callable[..., Any], *_: Any) -> None:
     """sglang would first set up memory that all cards map, which can crash without NVLink."""
 
 
-def copy_with_torch(_stock: Callable[..., bool], *_: Any) -> bool:
+def copy_with_torch(_original: Callable[..., bool], *_: Any) -> bool:
     """sglang's kernel for a step's inputs has more variants than a warm-up could compile."""
     return False

@@ -9,7 +9,7 @@ from glm_server.api.exchange import current
 from glm_server.base.status import report_notice
 
 # These are about sglang's own GGUF code, other models, or choices that we made on purpose.
-_BESIDE_THE_POINT = re.compile(
+_IRRELEVANT = re.compile(
     "gguf quantization is not fully optimized"
     "|Cannot detect CUDA architecture"
     "|Ignore import error when loading"
@@ -28,7 +28,7 @@ _LONGEST = 500
 
 class _ToSupervisor(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        if not _BESIDE_THE_POINT.search(text := record.getMessage().strip()):
+        if not _IRRELEVANT.search(text := record.getMessage().strip()):
             report_notice(f"warning: {' '.join(text.split())[:_LONGEST]}")
 
 

@@ -17,19 +17,19 @@ from glm_server.base import heartbeat
 
 
 def report_prefill(
-    stock: Callable[..., None], reporter: Any, batch: Any, *args: Any, **options: Any
+    original: Callable[..., None], reporter: Any, batch: Any, *args: Any, **options: Any
 ) -> None:
     """An idle server is probed all day, and that belongs in neither the log nor the metrics."""
     if batch is None or not all(map(is_health_check_generate_req, batch.reqs)):
-        stock(reporter, batch, *args, **options)
+        original(reporter, batch, *args, **options)
 
 
 def note_output(
-    stock: Callable[..., None], sender: Any, output: Any, *args: Any, **options: Any
+    original: Callable[..., None], sender: Any, output: Any, *args: Any, **options: Any
 ) -> None:
     if sender.socket is not None and isinstance(output, BatchTokenIDOutput):
         heartbeat.mark(heartbeat.SENT)
-    stock(sender, output, *args, **options)
+    original(sender, output, *args, **options)
 
 
 def _answer_tokens(request: Any) -> int:
@@ -38,17 +38,17 @@ def _answer_tokens(request: Any) -> int:
     return len(request.output_ids) - request.reasoning_tokens if request._is_reasoning_over else 0
 
 
-def stop_only_in_answer(stock: Callable[..., bool], request: Any, *args: Any) -> bool:
+def stop_only_in_answer(original: Callable[..., bool], request: Any, *args: Any) -> bool:
     """For the two places that look for a stop string in a request's last tokens."""
-    return _answer_tokens(request) > 0 and stock(request, *args)
+    return _answer_tokens(request) > 0 and original(request, *args)
 
 
-def tail_of_answer(stock: Callable[..., int], request: Any, new_tokens: int) -> int:
-    return min(stock(request, new_tokens), max(_answer_tokens(request), 1))
+def tail_of_answer(original: Callable[..., int], request: Any, new_tokens: int) -> int:
+    return min(original(request, new_tokens), max(_answer_tokens(request), 1))
 
 
 def trim_only_answer(
-    stock: Callable[..., Any],
+    original: Callable[..., Any],
     detokenizer: Any,
     output: Any,
     finish: Any,
@@ -59,19 +59,19 @@ def trim_only_answer(
     if isinstance(output, str) and finish and isinstance(stop := finish.get("matched"), str):
         reasoning, end, answer = output.partition(END_THINK)
         if stop in answer:
-            return reasoning + end + stock(detokenizer, answer, finish, *args, **options)
-    return stock(detokenizer, output, finish, *args, **options)
+            return reasoning + end + original(detokenizer, answer, finish, *args, **options)
+    return original(detokenizer, output, finish, *args, **options)
 
 
-def add_grammar(stock: Callable[..., bool], grammars: Any, request: Any) -> bool:
+def add_grammar(original: Callable[..., bool], grammars: Any, request: Any) -> bool:
     """A thinking budget is a grammar of sorts. Stock has one for all requests or for none."""
     if grammars._get_request_thinking_budget(request) is None:
-        return stock(grammars, request)
+        return original(grammars, request)
     backend = grammars.grammar_backend
     if not isinstance(getattr(backend, "grammar_backend", None), XGrammarGrammarBackend):
         request.set_finish_with_abort("A thinking budget needs --grammar-backend xgrammar.")
         return False
-    is_compiling = stock(grammars, request)
+    is_compiling = original(grammars, request)
     if request.grammar is None:
         request.grammar = backend._make_grammar_object(None, request.require_reasoning)
         # The backend's own has no form for a CPU.
@@ -80,9 +80,9 @@ def add_grammar(stock: Callable[..., bool], grammars: Any, request: Any) -> bool
     return is_compiling
 
 
-def restrain_reasoning(stock: Callable[..., None], grammars: Any, request: Any) -> None:
+def restrain_reasoning(original: Callable[..., None], grammars: Any, request: Any) -> None:
     """Enforces its budget. A call within it would escape the calls' grammar, so none may start."""
-    stock(grammars, request)
+    original(grammars, request)
     backend = getattr(grammars.grammar_backend, "grammar_backend", None)
     if not isinstance(grammar := request.grammar, ReasonerGrammarObject):
         return

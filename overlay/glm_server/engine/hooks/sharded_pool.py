@@ -16,7 +16,7 @@ def shard_count() -> int:
     return handed_over().cache_shards or 1
 
 
-def _own(amount: int) -> int:
+def _per_shard(amount: int) -> int:
     """This rank's part of some rows or bytes of the attention cache."""
     return -(-amount * shard_page(shard_count()) // PAGE)
 
@@ -30,34 +30,34 @@ def _sized(pool: Any, size: int) -> Iterator[None]:
         pool.size = whole
 
 
-def bytes_per_token(stock: Callable[..., int], sizer: Any, setup: Any, layers: int) -> int:
-    whole = stock(sizer, setup, layers)
+def bytes_per_token(original: Callable[..., int], sizer: Any, setup: Any, layers: int) -> int:
+    whole = original(sizer, setup, layers)
     if shard_count() == 1:
         return whole
     keys: int = sizer._compute_dsa_indexer_cell_size(kvc=setup, num_layers=layers)
-    return keys + _own(whole - keys)
+    return keys + _per_shard(whole - keys)
 
 
-def create_buffers(stock: Callable[[Any], None], pool: Any) -> None:
-    with _sized(pool, _own(pool.size + pool.page_size) - pool.page_size):
-        stock(pool)
+def create_buffers(original: Callable[[Any], None], pool: Any) -> None:
+    with _sized(pool, _per_shard(pool.size + pool.page_size) - pool.page_size):
+        original(pool)
 
 
-def host_bytes_per_token(stock: Callable[[Any], int], pool: Any) -> int:
-    return _own(stock(pool))
+def host_bytes_per_token(original: Callable[[Any], int], pool: Any) -> int:
+    return _per_shard(original(pool))
 
 
-def create_host_buffer(stock: Callable[[Any], Tensor], pool: Any) -> Tensor:
-    with _sized(pool, _own(pool.size)):
-        return stock(pool)
+def create_host_buffer(original: Callable[[Any], Tensor], pool: Any) -> Tensor:
+    with _sized(pool, _per_shard(pool.size)):
+        return original(pool)
 
 
 def copy_pages(
-    stock: Callable[..., None], *, src_indices: Tensor, dst_indices: Tensor, **options: Any
+    original: Callable[..., None], *, src_indices: Tensor, dst_indices: Tensor, **options: Any
 ) -> None:
     """Between a card and the RAM tier, which always moves whole pages."""
     if shard_count() > 1:
         rows = options["page_size"] = shard_page(shard_count())
         kept = (it[it % PAGE < rows] for it in (src_indices, dst_indices))
         src_indices, dst_indices = (it // PAGE * rows + it % PAGE for it in kept)
-    stock(src_indices=src_indices, dst_indices=dst_indices, **options)
+    original(src_indices=src_indices, dst_indices=dst_indices, **options)

@@ -9,11 +9,11 @@ from pathlib import Path
 from glm_server.serving.scratch import SHARED_MEMORY_VARIABLE
 
 
-def file_path(stock: Callable[[str], str], name: str) -> str:
-    path = Path(stock(name))
+def file_path(original: Callable[[str], str], name: str) -> str:
+    path = Path(original(name))
     return str(Path(os.environ.get(SHARED_MEMORY_VARIABLE, path.parent), path.name))
 
 
-def segment_name(stock: Callable[[str], str], kind: str) -> str:
+def segment_name(original: Callable[[str], str], kind: str) -> str:
     folder = os.environ.get(SHARED_MEMORY_VARIABLE)
-    return f"{Path(folder).name}-{stock(kind)}" if folder else stock(kind)
+    return f"{Path(folder).name}-{original(kind)}" if folder else original(kind)

@@ -26,7 +26,7 @@ class DraftSteps:
 
 
 def create_backend(
-    stock: Callable[..., Any],
+    original: Callable[..., Any],
     factory: Any,
     name: str,
     known: dict[str, Any],
@@ -39,12 +39,12 @@ def create_backend(
             return ATTENTION_BACKEND, DraftSteps(runner, factory.speculative_num_steps)
         return ATTENTION_BACKEND, SparseMlaBackend(runner)
 
-    return stock(factory, name, known | {ATTENTION_BACKEND: ours}, *args, **options)
+    return original(factory, name, known | {ATTENTION_BACKEND: ours}, *args, **options)
 
 
-def share_embedding_and_head(stock: Callable[[Any], None], worker: Any) -> None:
+def share_embedding_and_head(original: Callable[[Any], None], worker: Any) -> None:
     """Stock shares their `.weight`, which packed ones lack."""
     if isinstance(draft := worker.draft_runner.model, ServedDraft):
         draft.share_vocabulary(worker.target_worker.model_runner.model)
     else:
-        stock(worker)
+        original(worker)

@@ -88,8 +88,8 @@ _PENALIZERS = "sglang.srt.sampling.penaltylib.orchestrator.BatchedPenalizerOrche
 _GRAMMARS = "sglang.srt.constrained.grammar_manager.GrammarManager"
 _DRAFTING = "sglang.srt.speculative"
 _EAGLE = f"{_DRAFTING}.eagle_utils"
-_TIER = "sglang.srt.mem_cache.pool_host"
-_HOST_POOL = f"{_TIER}.mla.MLATokenToKVPoolHost"
+_RAM_CACHE = "sglang.srt.mem_cache.pool_host"
+_HOST_POOL = f"{_RAM_CACHE}.mla.MLATokenToKVPoolHost"
 _POOL = "sglang.srt.mem_cache.memory_pool.MLATokenToKVPool"
 _SIZER = "sglang.srt.model_executor.pool_configurator.DefaultPoolConfigurator"
 _GATHERER = "sglang.srt.distributed.device_communicators.triton_symm_mem_ag.MultimemAllGatherer"
@@ -122,8 +122,8 @@ HOOKS: dict[Where, Iterable[Around | Instead]] = {
             f"{_DRAFTING}.eagle_worker_v2.EagleDraftWorker.init_lm_head",
             speculation.share_embedding_and_head,
         ),
-        Around(f"{_PENALIZERS}.__init__", steps.without_penalizers),
-        Around(f"{_MANAGERS}.tp_worker.TpModelWorker.forward_batch_generation", steps.begin),
+        Around(f"{_PENALIZERS}.__init__", steps.disable_penalizers),
+        Around(f"{_MANAGERS}.tp_worker.TpModelWorker.forward_batch_generation", steps.prepare_step),
         Around("sglang.srt.model_executor.model_runner.ModelRunner.sample", steps.sample),
         Around("sglang.srt.layers.sampler.Sampler._sample_from_probs", steps.draw),
         Around(f"{_EAGLE}.eagle_sample", steps.verify),
@@ -134,16 +134,18 @@ HOOKS: dict[Where, Iterable[Around | Instead]] = {
         Around(f"{_ADDER}.add_chunked_req", seeded_prefill.continue_prompt),
         Around(f"{_MANAGERS}.load_snapshot.shm_path_for", shared_memory.file_path),
         Around("sglang.srt.utils.stale_shm_cleanup.make_shm_name", shared_memory.segment_name),
-        Around("sglang.srt.utils.common.get_nvgpu_memory_capacity", machine.card_mebibytes),
-        Around(f"{_TIER}.base.host_memory_budget_bytes", machine.ram_for_a_cache),
-        Around(f"{_TIER}.common._cuda_host_register", machine.pin_ram_cache),
+        Around("sglang.srt.utils.common.get_nvgpu_memory_capacity", machine.gpu_memory_mib),
+        Around(f"{_RAM_CACHE}.base.host_memory_budget_bytes", machine.ram_cache_budget),
+        Around(f"{_RAM_CACHE}.common._cuda_host_register", machine.pin_ram_cache),
         Around(f"{_GATHERER}._build", machine.gather_with_nccl),
         Around("sglang.kernels.ops.memory.small_copy.try_small_copy", machine.copy_with_torch),
         Around(f"{_SIZER}._compute_cell_size", sharded_pool.bytes_per_token),
         Around(f"{_POOL}._create_buffers", sharded_pool.create_buffers),
         Around(f"{_HOST_POOL}.get_size_per_token", sharded_pool.host_bytes_per_token),
         Around(f"{_HOST_POOL}.init_kv_buffer", sharded_pool.create_host_buffer),
-        Instead(f"{_TIER}.mla.transfer_kv_direct", sharded_pool.copy_pages, is_given_original=True),
+        Instead(
+            f"{_RAM_CACHE}.mla.transfer_kv_direct", sharded_pool.copy_pages, is_given_original=True
+        ),
     ),
     Where.CPU: (
         Instead(f"{_EAGLE}.build_tree_kernel_efficient_func", cpu_speculation.build_chain),
@@ -152,10 +154,10 @@ HOOKS: dict[Where, Iterable[Around | Instead]] = {
         Instead(f"{_EAGLE}.sampling_softmax", cpu_speculation.softmax),
         Instead(f"{_EAGLE}.top_k_renorm_prob", cpu_speculation.top_k),
         Instead(f"{_EAGLE}.top_p_renorm_prob", cpu_speculation.top_p),
-        Around(f"{_TIER}.dsa.make_dsa_indexer_pool_decl", cpu_pool.index_keys_in_ram),
-        Instead(f"{_TIER}.common._cuda_host_register", lambda *_: None),
-        Instead(f"{_TIER}.mla.transfer_kv_direct", transfers.copy_rows),
-        Instead(f"{_TIER}.dsa.transfer_kv_direct", transfers.copy_rows),
+        Around(f"{_RAM_CACHE}.dsa.make_dsa_indexer_pool_decl", cpu_pool.index_keys_in_ram),
+        Instead(f"{_RAM_CACHE}.common._cuda_host_register", lambda *_: None),
+        Instead(f"{_RAM_CACHE}.mla.transfer_kv_direct", transfers.copy_rows),
+        Instead(f"{_RAM_CACHE}.dsa.transfer_kv_direct", transfers.copy_rows),
     ),
     Where.HTTP_SERVER: (
         Around(f"{_ENTRY}.engine._set_envs_and_config", workers.fork_on_cpu),

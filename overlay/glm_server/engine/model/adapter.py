@@ -40,10 +40,10 @@ class ServedDecoder(_Served):
         super().__init__(config, layers)
         self.decoder = decoder
         self.lm_head = _Head(decoder.head) if decoder.head else None
-        self._hands_on_selection = not decoder.layers[0].config.runs_indexer(layers.stop)
+        self._sends_selection = not decoder.layers[0].config.runs_indexer(layers.stop)
 
     def get_input_embeddings(self) -> Callable[[Tensor], Tensor]:
-        return lambda ids: self.decoder.begin(ids).hidden
+        return lambda ids: self.decoder.embed(ids).hidden
 
     @torch.no_grad()
     def forward(
@@ -58,15 +58,15 @@ class ServedDecoder(_Served):
         if decoder.embedding and input_embeds is not None:
             state = LayerState(input_embeds.to(decoder.embedding.dtype))
         elif decoder.embedding:
-            state = decoder.begin(input_ids)
+            state = decoder.embed(input_ids)
         else:
             sent = pp_proxy_tensors.tensors
             state = LayerState(sent["hidden_states"], sent["residual"], sent.get("topk_indices"))
         state = decoder(state, get_attn_backend().step_of(forward_batch, positions))
         if self.lm_head:
-            hidden = decoder.finish(state)
+            hidden = decoder.final_norm(state)
             return self.logits_processor(input_ids, hidden, self.lm_head, forward_batch)
-        selection = {"topk_indices": state.selection} if self._hands_on_selection else {}
+        selection = {"topk_indices": state.selection} if self._sends_selection else {}
         sums = {"hidden_states": state.hidden, "residual": state.residual}
         return PPProxyTensors(sums | selection)
 

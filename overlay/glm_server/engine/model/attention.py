@@ -27,7 +27,7 @@ ATTENTION_BACKEND = "sm120_sparse_mla"
 
 
 @dataclass
-class _Step:
+class _Metadata:
     requests: Tensor  # each token's row of the slot table
     max_length: int
     spans: Sequence[tuple[int, int]]  # none, unless it is a prefill
@@ -77,7 +77,7 @@ class SparseMlaBackend(AttentionBackend):
         is_known = lengths is not None and len(lengths)
         # Draft tokens lie past the stated lengths.
         longest = int(lengths.max()) + self._drafts if is_known else self.max_context_len
-        self._begin_step(forward_batch, min(longest, self.max_context_len))
+        self._set_metadata(forward_batch, min(longest, self.max_context_len))
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
         """None is needed: a graph derives all its metadata from the runner's own static buffers."""
@@ -91,12 +91,12 @@ class SparseMlaBackend(AttentionBackend):
 
     def init_forward_metadata_in_graph(self, forward_batch: Any) -> None:
         # Only a bound: the kernels read each request's real length on the device.
-        self._begin_step(forward_batch, self.max_context_len)
+        self._set_metadata(forward_batch, self.max_context_len)
 
     def update_verify_buffers_to_fill_after_draft(self, spec_info: Any, cuda_graph_bs: Any) -> None:
         """None depend on the drafts: a chain needs no mask."""
 
-    def _begin_step(self, batch: Any, max_length: int) -> None:
+    def _set_metadata(self, batch: Any, max_length: int) -> None:
         mode, requests = batch.forward_mode, batch.req_pool_indices
         spans = []
         if mode.is_target_verify() or mode.is_draft_extend_v2():
@@ -106,12 +106,12 @@ class SparseMlaBackend(AttentionBackend):
             counts, cached = batch.extend_seq_lens_cpu, batch.extend_prefix_lens_cpu
             spans = [(new, old + new) for new, old in zip(counts, cached, strict=True)]
             requests = requests.repeat_interleave(batch.extend_seq_lens, output_size=tokens)
-        self._step = _Step(requests, max_length, spans)
+        self._metadata = _Metadata(requests, max_length, spans)
 
     def step_of(self, batch: Any, positions: Tensor) -> Step:
-        table, step = self.req_to_token_pool.req_to_token, self._step
-        tokens = positions, batch.out_cache_loc, step.requests
-        return Step(*tokens, table, step.max_length, self, bool(step.spans), step.spans)
+        table, metadata = self.req_to_token_pool.req_to_token, self._metadata
+        tokens = positions, batch.out_cache_loc, metadata.requests
+        return Step(*tokens, table, metadata.max_length, self, bool(metadata.spans), metadata.spans)
 
     def latents(self, layer: int) -> Tensor:
         cache: Tensor = self.token_to_kv_pool.get_key_buffer(layer).squeeze(1)
@@ -152,8 +152,8 @@ class SparseMlaBackend(AttentionBackend):
             positions,
             self.index_keys(layer_id),
             self.req_to_token_pool.req_to_token,
-            self._step.requests,
-            self._step.max_length,
+            self._metadata.requests,
+            self._metadata.max_length,
             topk,
         )
 
@@ -179,8 +179,10 @@ class SparseMlaBackend(AttentionBackend):
     forward_decode = forward_extend
 
     def _slots_of(self, selection: Tensor) -> Tensor:
-        step = self._step
-        if step.slots is None or step.selection is not selection:
-            step.selection = selection
-            step.slots = ops().locate(selection, self.req_to_token_pool.req_to_token, step.requests)
-        return step.slots
+        metadata = self._metadata
+        if metadata.slots is None or metadata.selection is not selection:
+            metadata.selection = selection
+            metadata.slots = ops().locate(
+                selection, self.req_to_token_pool.req_to_token, metadata.requests
+            )
+        return metadata.slots

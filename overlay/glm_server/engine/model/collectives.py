@@ -46,7 +46,7 @@ class TensorParallelRanks(Ranks):
 
 
 @functools.cache  # the draft shares the model's
-def neighbours(coordinator: Any, count: int) -> Ranks:
+def shard_group(coordinator: Any, count: int) -> Ranks:
     """This rank's run of `count` tensor-parallel ranks."""
     if count == coordinator.world_size:
         return Ranks(coordinator.device_group)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 
 class Indexer(nn.Module):
-    """Its parameters have the stock indexer's names, so safetensors checkpoints load into it."""
+    """Its parameters have the original indexer's names, so safetensors checkpoints load into it."""
 
     def __init__(
         self,
@@ -28,7 +28,7 @@ class Indexer(nn.Module):
         rope_scaling: dict[str, Any] | None,
         prefix: str,
         quant_config: Any,
-        **_stock_only: Any,
+        **_unused: Any,
     ) -> None:
         super().__init__()
         self.topk = index_topk

@@ -17,7 +17,7 @@ _CHUNK, _DECODED = 512, 4
 def logits_of(decoder: Decoder, ids: Tensor, step: Step, wanted: slice = slice(None)) -> Tensor:
     """A whole step, for a model with one stage."""
     assert decoder.head
-    return decoder.head.logits(decoder.finish(decoder(decoder.begin(ids), step))[wanted])
+    return decoder.head.logits(decoder.final_norm(decoder(decoder.embed(ids), step))[wanted])
 
 
 def next_token_logprobs(

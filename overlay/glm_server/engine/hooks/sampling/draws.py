@@ -16,10 +16,10 @@ from torch import Tensor
 
 from glm_server.engine.hooks.sampling.rows import on_device
 
-_AT_ONCE = 64  # rows of probabilities, which bounds the memory for sorting them
+_ROWS_AT_ONCE = 64  # rows of probabilities, which bounds the memory for sorting them
 
 
-def is_drawn_here(options: Any) -> bool:
+def needs_own_sampler(options: Any) -> bool:
     has_two_filters = options.top_k != TOP_K_ALL and options.top_p < 1
     has_seed = options.sampling_seed is not None
     return options.top_k > 1 and (has_seed or has_two_filters or options.min_p > 0)
@@ -38,11 +38,13 @@ class Draws:
 
     def tokens(self, probabilities: Tensor, positions: Tensor) -> Tensor:
         """Takes the whole batch, as [requests, positions, …], and returns those of `rows`."""
-        step = max(_AT_ONCE // positions.shape[1], 1)
+        step = max(_ROWS_AT_ONCE // positions.shape[1], 1)
         parts = (it.split(step) for it in (self.rows, self._seeds, *self._filters))
         return torch.cat(
             [
-                self._draw(probabilities[rows], _mixed(seeds)[:, None] + positions[rows], *filters)
+                self._draw(
+                    probabilities[rows], _splitmix64(seeds)[:, None] + positions[rows], *filters
+                )
                 for rows, seeds, *filters in zip(*parts, strict=True)
             ]
         )
@@ -55,7 +57,7 @@ class Draws:
         is_kept = (sums - best < top_p * sums[..., -1:]) & (best >= min_p * best[..., :1])
         # A race of exponential clocks. Each token's follows from the seed, the position and the
         # token alone, so neither the batch nor a rounding elsewhere in the row changes it.
-        bits = _shifted(_mixed(_mixed(keys)[..., None] + ids), 12)
+        bits = _logical_shift(_splitmix64(_splitmix64(keys)[..., None] + ids), 12)
         clocks = -((bits.double() + 0.5) / 2**52).log()
         return ids.gather(2, (best * is_kept / clocks).argmax(2, keepdim=True))[..., 0]
 
@@ -68,15 +70,15 @@ def _seed_of(request: Any) -> int:
     return _signed(seed)
 
 
-def _mixed(values: Tensor) -> Tensor:
+def _splitmix64(values: Tensor) -> Tensor:
     """SplitMix64, on integers that wrap around."""
     values = (values + 1) * _signed(0x9E3779B97F4A7C15)
-    values = (values ^ _shifted(values, 30)) * _signed(0xBF58476D1CE4E5B9)
-    values = (values ^ _shifted(values, 27)) * _signed(0x94D049BB133111EB)
-    return values ^ _shifted(values, 31)
+    values = (values ^ _logical_shift(values, 30)) * _signed(0xBF58476D1CE4E5B9)
+    values = (values ^ _logical_shift(values, 27)) * _signed(0x94D049BB133111EB)
+    return values ^ _logical_shift(values, 31)
 
 
-def _shifted(values: Tensor, bits: int) -> Tensor:
+def _logical_shift(values: Tensor, bits: int) -> Tensor:
     return (values >> bits) & ((1 << 64 - bits) - 1)
 
 

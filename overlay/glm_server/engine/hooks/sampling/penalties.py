@@ -26,7 +26,7 @@ def is_penalized(options: Any) -> bool:
 
 @functools.cache
 def _counts(requests: int, vocabulary: int, device: torch.device) -> Tensor:
-    """With a row for each place in sglang's pool of requests."""
+    """With a row for each pool_row in sglang's pool of requests."""
     return torch.zeros(requests, vocabulary, dtype=torch.int32, device=device)
 
 
@@ -39,7 +39,7 @@ class Penalties:
         pool_size = len(batch.req_to_token_pool.req_to_token)
         self._counts = _counts(pool_size, batch.sampling_info.vocab_size, device)
         self._rows = on_device(rows, torch.int64, device)
-        self._places = batch.req_pool_indices[self._rows].long()
+        self._pool_rows = batch.req_pool_indices[self._rows].long()
         factors = [
             (it.frequency_penalty, it.presence_penalty, it.repetition_penalty, it.min_new_tokens)
             for it in options
@@ -50,21 +50,21 @@ class Penalties:
         self._stops = on_device([(it * most)[:most] for it in stops], torch.int64, device)
         if batch.forward_mode.is_extend() and not batch.forward_mode.is_target_verify():
             decoding = set(map(id, batch.decoding_reqs or ()))
-            for request, place in zip(requests, self._places.split(1), strict=True):
+            for request, pool_row in zip(requests, self._pool_rows.split(1), strict=True):
                 if id(request) not in decoding:
-                    self._restart(place, request.output_ids)
+                    self._restart(pool_row, request.output_ids)
 
-    def _restart(self, place: Tensor, output: Sequence[int]) -> None:
+    def _restart(self, pool_row: Tensor, output: Sequence[int]) -> None:
         """For a prefill. After a retraction, the request has output already."""
-        self._counts.index_fill_(0, place, 0)
+        self._counts.index_fill_(0, pool_row, 0)
         if output:
-            tokens = on_device(list(output), torch.int64, place.device)[None]
-            self._add(place, tokens, torch.ones_like(tokens))
+            tokens = on_device(list(output), torch.int64, pool_row.device)[None]
+            self._add(pool_row, tokens, torch.ones_like(tokens))
 
     def apply(self, logits: Tensor, drafts: Tensor | None) -> None:
         """`logits` is [requests, positions, vocabulary]. Position n follows n of the `drafts`."""
         own, width = logits[self._rows], logits.shape[1]
-        counts = self._counts[self._places][:, None].repeat(1, width, 1)
+        counts = self._counts[self._pool_rows][:, None].repeat(1, width, 1)
         if drafts is not None:
             before = counts.new_ones(len(own), width, width - 1).tril(-1)
             ids = (
@@ -81,10 +81,10 @@ class Penalties:
 
     def count(self, tokens: Tensor, is_kept: Tensor) -> None:
         """Both are [requests, positions], for the whole batch."""
-        self._add(self._places, tokens[self._rows].long(), is_kept[self._rows])
+        self._add(self._pool_rows, tokens[self._rows].long(), is_kept[self._rows])
 
-    def _add(self, places: Tensor, tokens: Tensor, amounts: Tensor) -> None:
-        cells = places[:, None] * self._counts.shape[1] + tokens
+    def _add(self, pool_rows: Tensor, tokens: Tensor, amounts: Tensor) -> None:
+        cells = pool_rows[:, None] * self._counts.shape[1] + tokens
         self._counts.view(-1).scatter_add_(0, cells.flatten(), amounts.flatten().int())
 
 

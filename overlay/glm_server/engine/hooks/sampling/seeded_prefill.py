@@ -13,16 +13,16 @@ from glm_server.planning.geometry import PAGE
 
 
 def add_prompt(
-    stock: Callable[..., Any], adder: Any, request: Any, has_chunked_req: bool, **options: Any
+    original: Callable[..., Any], adder: Any, request: Any, has_chunked_req: bool, **options: Any
 ) -> Any:
     if not (adder.can_run_list or has_chunked_req):  # only one prompt at a time may be unfinished
         _end_chunk_at_last_page(adder, request, request.prefix_len + request.host_hit_length)
-    return stock(adder, request, has_chunked_req, **options)
+    return original(adder, request, has_chunked_req, **options)
 
 
-def continue_prompt(stock: Callable[..., Any], adder: Any, request: Any) -> Any:
+def continue_prompt(original: Callable[..., Any], adder: Any, request: Any) -> Any:
     _end_chunk_at_last_page(adder, request, request.prefix_len)
-    return stock(adder, request)
+    return original(adder, request)
 
 
 def _end_chunk_at_last_page(adder: Any, request: Any, cached: int) -> None:

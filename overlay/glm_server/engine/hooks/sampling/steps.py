@@ -15,7 +15,7 @@ from sglang.srt.utils.async_probe import sanitize_nan_logits
 from torch import Tensor
 
 from glm_server.base import heartbeat
-from glm_server.engine.hooks.sampling.draws import Draws, is_drawn_here
+from glm_server.engine.hooks.sampling.draws import Draws, needs_own_sampler
 from glm_server.engine.hooks.sampling.penalties import Penalties, is_penalized
 from glm_server.engine.model.adapter import ServedDecoder
 
@@ -25,11 +25,11 @@ _NOT_A_NUMBER = (
 )
 
 
-class _Step:
+class _StepSampling:
     def __init__(self, batch: Any) -> None:
         options = [request.sampling_params for request in batch.reqs]
         penalized = [row for row, it in enumerate(options) if is_penalized(it)]
-        drawn = [row for row, it in enumerate(options) if is_drawn_here(it)]
+        drawn = [row for row, it in enumerate(options) if needs_own_sampler(it)]
         self.penalties = Penalties(batch, penalized) if penalized else None
         self.draws = Draws(batch, drawn) if drawn else None
         self._info = batch.sampling_info
@@ -46,69 +46,76 @@ class _Step:
         return tokens
 
 
-_verifying: ContextVar[tuple[_Step, Tensor] | None] = ContextVar("verifying", default=None)
+_verifying: ContextVar[tuple[_StepSampling, Tensor] | None] = ContextVar("verifying", default=None)
 
 
 @functools.cache
-def _applies() -> bool:
+def _uses_own_sampling() -> bool:
     """Plain `sglang serve` may draft in other ways than --mtp does, and keeps its own sampling."""
     drafting = get_spec().speculative_algorithm, get_spec().speculative_eagle_topk
     return drafting[0] is None or drafting == ("EAGLE", 1)
 
 
-def without_penalizers(stock: Callable[..., None], *args: Any, **options: Any) -> None:
+def disable_penalizers(original: Callable[..., None], *args: Any, **options: Any) -> None:
     """sglang's lag by a token or more, and forget the output at a retraction."""
-    stock(*args, **(options | {"penalizers": set()} if _applies() else options))
+    original(*args, **(options | {"penalizers": set()} if _uses_own_sampling() else options))
 
 
-def begin(stock: Callable[..., Any], worker: Any, batch: Any, *args: Any, **options: Any) -> Any:
+def prepare_step(
+    original: Callable[..., Any], worker: Any, batch: Any, *args: Any, **options: Any
+) -> Any:
     heartbeat.beat()  # a graph's replay runs none of the decoder's Python
-    if batch is not None and worker.pp_group.is_last_rank and _applies():
+    if batch is not None and worker.pp_group.is_last_rank and _uses_own_sampling():
         # Sampling may be put off until the step before has been processed.
-        batch.sampling_info.step = _Step(batch)
+        batch.sampling_info.step = _StepSampling(batch)
     if batch is not None and not isinstance(worker.model_runner.model, ServedDecoder):
         # sglang's own embedding would fail on the mark of a NaN.
         batch.input_ids = batch.input_ids.clamp(max=batch.sampling_info.vocab_size - 1)
-    return stock(worker, batch, *args, **options)
+    return original(worker, batch, *args, **options)
 
 
-def sample(stock: Callable[..., Tensor], runner: Any, output: Any, forward_batch: Any) -> Tensor:
+def sample(original: Callable[..., Tensor], runner: Any, output: Any, forward_batch: Any) -> Tensor:
     if (step := getattr(forward_batch.sampling_info, "step", None)) is None:
-        return stock(runner, output, forward_batch)
+        return original(runner, output, forward_batch)
     logits = output.next_token_logits
     is_finite = logits.sum(1).isfinite()
     if step.penalties:
         step.penalties.apply(logits[:, None], None)
-    tokens = stock(runner, output, forward_batch)
+    tokens = original(runner, output, forward_batch)
     if step.penalties:
         step.penalties.count(tokens[:, None], is_finite[:, None])
     return tokens.where(is_finite, logits.shape[1])
 
 
 def draw(
-    stock: Callable[..., Any], sampler: Any, probs: Tensor, info: Any, positions: Tensor, *rest: Any
+    original: Callable[..., Any],
+    sampler: Any,
+    probs: Tensor,
+    info: Any,
+    positions: Tensor,
+    *rest: Any,
 ) -> Any:
     step = getattr(info, "step", None)
     ours = step.choose(probs[:, None], positions[:, None]) if step else None
-    tokens, capture = stock(sampler, probs, info, positions, *rest)
+    tokens, capture = original(sampler, probs, info, positions, *rest)
     if ours is not None:
         tokens = tokens.where(ours[:, 0] < 0, ours[:, 0].to(tokens.dtype))
     return tokens, capture
 
 
 def verify(
-    stock: Callable[..., Any], drafted: Any, batch: Any, output: Any, *args: Any, **options: Any
+    original: Callable[..., Any], drafted: Any, batch: Any, output: Any, *args: Any, **options: Any
 ) -> Any:
-    if not _applies() or batch.forward_mode.is_idle():
-        return stock(drafted, batch, output, *args, **options)
-    step, shape = _Step(batch), (-1, drafted.draft_token_num)
+    if not _uses_own_sampling() or batch.forward_mode.is_idle():
+        return original(drafted, batch, output, *args, **options)
+    step, shape = _StepSampling(batch), (-1, drafted.draft_token_num)
     logits = output.next_token_logits.unflatten(0, shape)
     is_finite = logits.sum(2).isfinite().flatten()
     if step.penalties:  # the first candidate is the last accepted token, and has been counted
         step.penalties.apply(logits, drafted.draft_token.view(shape)[:, 1:])
     token = _verifying.set((step, drafted.positions.view(shape)))
     try:
-        tokens, lengths, accepted = stock(drafted, batch, output, *args, **options)
+        tokens, lengths, accepted = original(drafted, batch, output, *args, **options)
     finally:
         _verifying.reset(token)
     if step.penalties:
@@ -116,11 +123,13 @@ def verify(
     return tokens.where(is_finite, logits.shape[2]), lengths, accepted
 
 
-def verifying_softmax(stock: Callable[..., Tensor], logits: Tensor, temperatures: Tensor) -> Tensor:
+def verifying_softmax(
+    original: Callable[..., Tensor], logits: Tensor, temperatures: Tensor
+) -> Tensor:
     """A token that we choose gets all of the probability, so a draft stays only if it is that."""
     # A grammar can rule out every token, and a verify step masks after it has sanitized.
     sanitize_nan_logits(logits)
-    probabilities = stock(logits, temperatures=temperatures)
+    probabilities = original(logits, temperatures=temperatures)
     if verifying := _verifying.get():
         step, positions = verifying
         ours = step.choose(probabilities.unflatten(0, positions.shape), positions)
@@ -131,14 +140,14 @@ def verifying_softmax(stock: Callable[..., Tensor], logits: Tensor, temperatures
 
 
 def score_drafts(
-    stock: Callable[..., None], batch: Any, output: Any, tokens: Tensor, **options: Any
+    original: Callable[..., None], batch: Any, output: Any, tokens: Tensor, **options: Any
 ) -> None:
     """The mark of a NaN has no logit to look up."""
-    stock(batch, output, tokens.clamp(max=output.next_token_logits.shape[1] - 1), **options)
+    original(batch, output, tokens.clamp(max=output.next_token_logits.shape[1] - 1), **options)
 
 
-def fail_on_nan(stock: Callable[..., bool], request: Any, *args: Any) -> bool:
+def fail_on_nan(original: Callable[..., bool], request: Any, *args: Any) -> bool:
     """Such a token is marked by an id past the vocabulary. sglang would call that a stop."""
-    if is_marked := stock(request, *args):
+    if is_marked := original(request, *args):
         request.finished_reason = FINISH_ABORT(_NOT_A_NUMBER, HTTPStatus.INTERNAL_SERVER_ERROR)
     return is_marked
