@@ -126,10 +126,10 @@ def test_an_unpatched_sglang_names_the_command(resolve, monkeypatch, capsys):
 @pytest.mark.parametrize("kind", ["Around", "Instead"])
 def test_a_hook_whose_target_has_gone_stops_the_process(sglang_plugin, monkeypatch, kind):
     from glm_server.engine import plugin
-    from glm_server.engine.hooks import registries, table
+    from glm_server.engine.hooks import kinds, registries
 
-    hook = getattr(table, kind)("sglang.srt.utils.moved_away", print)
+    hook = getattr(kinds, kind)("sglang.srt.utils.moved_away", print)
     monkeypatch.setattr(registries, "register_all", lambda patched: hook.install())
     with pytest.raises(SystemExit, match="plugin failed"):
         plugin.register()
-    table.HookRegistry._hooks.pop(hook.target, None)
+    kinds.HookRegistry._hooks.pop(hook.target, None)

@@ -41,10 +41,10 @@ def test_what_is_pinned_must_have_room(plan, monkeypatch, ram, ram_cache, memloc
 def test_no_rank_checks_the_ram_cache_against_what_its_peers_left(sglang_plugin, monkeypatch):
     from sglang.srt.mem_cache.pool_host import base
 
-    from glm_server.engine.hooks import machine
+    from glm_server.engine.hooks import memory
 
     assert base.host_memory_budget_bytes() < usable_ram().total
-    monkeypatch.setattr(machine, "handed_over", lambda: Settings(ram_cache="1GiB"))
+    monkeypatch.setattr(memory, "handed_over", lambda: Settings(ram_cache="1GiB"))
     assert base.host_memory_budget_bytes() > usable_ram().total
 
 

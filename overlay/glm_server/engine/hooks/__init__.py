@@ -1,1 +1,1 @@
-"""Changes to sglang's behaviour. `table.py` lists the functions that they wrap."""
+"""Changes to sglang's behaviour. `table.py` lists them, and says how to add one."""

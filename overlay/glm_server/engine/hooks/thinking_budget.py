@@ -1,4 +1,4 @@
-"""Changes to sglang's scheduler and detokenizer."""
+"""Limits each request's reasoning, through the grammar object that sglang masks its logits by."""
 
 from __future__ import annotations
 
@@ -8,59 +8,8 @@ from typing import Any
 
 from sglang.srt.constrained.reasoner_grammar_backend import ReasonerGrammarObject
 from sglang.srt.constrained.xgrammar_backend import XGrammarGrammar, XGrammarGrammarBackend
-from sglang.srt.managers.io_struct import BatchTokenIDOutput
-from sglang.srt.managers.utils import is_health_check_generate_req
 
 from glm_server.api.reply.calls import OPEN
-from glm_server.api.reply.thinking import END_THINK
-from glm_server.base import heartbeat
-
-
-def report_prefill(
-    original: Callable[..., None], reporter: Any, batch: Any, *args: Any, **options: Any
-) -> None:
-    """An idle server is probed all day, and that belongs in neither the log nor the metrics."""
-    if batch is None or not all(map(is_health_check_generate_req, batch.reqs)):
-        original(reporter, batch, *args, **options)
-
-
-def note_output(
-    original: Callable[..., None], sender: Any, output: Any, *args: Any, **options: Any
-) -> None:
-    if sender.socket is not None and isinstance(output, BatchTokenIDOutput):
-        heartbeat.mark(heartbeat.SENT)
-    original(sender, output, *args, **options)
-
-
-def _answer_tokens(request: Any) -> int:
-    if not request.require_reasoning:
-        return len(request.output_ids)
-    return len(request.output_ids) - request.reasoning_tokens if request._is_reasoning_over else 0
-
-
-def stop_only_in_answer(original: Callable[..., bool], request: Any, *args: Any) -> bool:
-    """For the two places that look for a stop string in a request's last tokens."""
-    return _answer_tokens(request) > 0 and original(request, *args)
-
-
-def tail_of_answer(original: Callable[..., int], request: Any, new_tokens: int) -> int:
-    return min(original(request, new_tokens), max(_answer_tokens(request), 1))
-
-
-def trim_only_answer(
-    original: Callable[..., Any],
-    detokenizer: Any,
-    output: Any,
-    finish: Any,
-    *args: Any,
-    **options: Any,
-) -> Any:
-    """Stock cuts at the first match, which may be in the reasoning."""
-    if isinstance(output, str) and finish and isinstance(stop := finish.get("matched"), str):
-        reasoning, end, answer = output.partition(END_THINK)
-        if stop in answer:
-            return reasoning + end + original(detokenizer, answer, finish, *args, **options)
-    return original(detokenizer, output, finish, *args, **options)
 
 
 def add_grammar(original: Callable[..., bool], grammars: Any, request: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Where sglang's own questions to the machine would get in the way of the plan."""
+"""Replaces sglang's own look at GPU memory and RAM, where it would work against the plan."""
 
 from __future__ import annotations
 
@@ -33,12 +33,3 @@ def pin_ram_cache(
         original(buffer, *args, **options)
     except (RuntimeError, TypeError):  # sglang raises the second while it words the first
         raise pinning_refused("--ram-cache", buffer.nbytes, "the driver refused") from None
-
-
-def gather_with_nccl(_original: Callable[..., Any], *_: Any) -> None:
-    """sglang would first set up memory that all cards map, which can crash without NVLink."""
-
-
-def copy_with_torch(_original: Callable[..., bool], *_: Any) -> bool:
-    """sglang's kernel for a step's inputs has more variants than a warm-up could compile."""
-    return False
