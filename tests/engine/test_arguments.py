@@ -133,3 +133,12 @@ def test_a_hook_whose_target_has_gone_stops_the_process(sglang_plugin, monkeypat
     with pytest.raises(SystemExit, match="plugin failed"):
         plugin.register()
     kinds.HookRegistry._hooks.pop(hook.target, None)
+
+
+def test_no_target_is_wrapped_twice(sglang_plugin):
+    """sglang would skip the second hook, and say nothing."""
+    from glm_server.engine.hooks.kinds import Around
+    from glm_server.engine.hooks.table import HOOKS
+
+    targets = [hook.target for hooks in HOOKS.values() for hook in hooks if type(hook) is Around]
+    assert len(targets) == len(set(targets))

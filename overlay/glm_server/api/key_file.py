@@ -6,15 +6,14 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from glm_server.api import key_rules
 from glm_server.base.errors import Refusal
 
 MAKE_ONE = "make one with `openssl rand -hex 24 > key`"
 HEADER = "# glm-server keys, version 2"  # version 1 is one bare key
-USER, METRICS, ADMIN = ROLES = "user", "metrics", "admin"
+USER, METRICS, ADMIN = key_rules.ROLES
 UNNAMED = "default"
-_MOST_BYTES, _LOOKS_LIKE_A_KEY = 1 << 20, 16
-# Shorter than the keys that we make, so that a key in the name's place is not shown.
-_NAME, _SECRET = re.compile(r"\w[\w.@-]{0,30}", re.ASCII), re.compile(r"[!-~]{1,512}")
+_MOST_BYTES = 1 << 20
 # A bare key of version 1 may start with #, and stays a key once `keys add` has named it.
 _COMMENT = re.compile(rf"(?<!\S)(?<!^{UNNAMED} )#.*|\s#(\s.*)?$")
 _VERSION = re.compile(r"(?m)^# glm-server keys, version (\d+)")
@@ -54,7 +53,7 @@ def parse(text: str, source: object) -> list[Key]:
         raise Refusal(
             source, f"has version {version[1]}, from a newer release", "upgrade glm-server"
         )
-    if _SECRET.fullmatch(only := text.strip()):  # even if it starts with #
+    if key_rules.SECRET.fullmatch(only := text.strip()):  # even if it starts with #
         return [Key(UNNAMED, only, line=text[: text.index(only)].count("\n"))]
     keys: dict[str, Key] = {}
     unnamed, is_bare = 0, all(len(line.split()) < 2 for line in text.splitlines())
@@ -63,7 +62,7 @@ def parse(text: str, source: object) -> list[Key]:
             continue
         place = f"{source}, line {number + 1}"
         if len(words) == 1:
-            if not is_bare and words[0].isalpha() and len(words[0]) < _LOOKS_LIKE_A_KEY:
+            if not is_bare and words[0].isalpha() and len(words[0]) < key_rules.LOOKS_LIKE_A_KEY:
                 cause = "is one short word, which anyone could guess if it were a key"
                 raise Refusal(place, cause, "write NAME KEY, or delete the line")
             unnamed += 1
@@ -79,7 +78,7 @@ def parse(text: str, source: object) -> list[Key]:
 
 
 def check_name(name: str, place: object) -> None:
-    if not _NAME.fullmatch(name):
+    if not key_rules.NAME.fullmatch(name):
         cause = "the name is not up to 31 ASCII letters, digits, or any of . @ _ -"
         raise Refusal(place, cause, "write a short name first, and then the key")
 
@@ -87,13 +86,14 @@ def check_name(name: str, place: object) -> None:
 def _checked(words: list[str], place: str, line: int) -> Key:
     name, secret, *rest = words
     check_name(name, place)
-    if not _SECRET.fullmatch(secret):
+    if not key_rules.SECRET.fullmatch(secret):
         raise Refusal(place, "the key is not one word of up to 512 ASCII characters", MAKE_ONE)
-    if len(name) >= _LOOKS_LIKE_A_KEY and len(name) > len(secret):
+    if key_rules.looks_swapped(name, secret):
         raise Refusal(
             place, "the name is longer than the key", "write the name first, and a long key"
         )
-    if (role := " ".join(rest).lower() or USER) not in ROLES or secret in (METRICS, ADMIN):
+    role = " ".join(rest).lower() or USER
+    if role not in key_rules.ROLES or key_rules.is_a_role(secret):
         cause = "is not KEY, NAME KEY or NAME KEY ROLE"
         raise Refusal(place, cause, f"write one key a line; a role is {METRICS} or {ADMIN}")
     return Key(name, secret, role, line)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shutil
 import subprocess
+import sys
 from importlib import metadata
 from pathlib import Path
 
@@ -22,6 +23,11 @@ def commit() -> str | None:
 
 def version() -> str:
     return f"{metadata.version('glm-server')} ({commit() or 'an unknown commit'})"
+
+
+def module_command(module: str, *arguments: str) -> list[str]:
+    """Runs a module in this Python. -P keeps the working directory from shadowing modules."""
+    return [sys.executable, "-P", "-m", module, *arguments]
 
 
 def how_to_repair() -> str:

@@ -17,7 +17,7 @@ def facts_of(plan: Plan) -> dict[str, Any]:
             "tp": other.tp,
             "pp": other.pp,
             "cache_shards": other.shards,
-            "kv_cache_dtype": "fp8_e4m3" if other.workload.fp8_cache else "auto",
+            "kv_cache_dtype": other.workload.kv_cache_dtype,
             "max_tokens": other.max_tokens,
             "conversations": other.context_tokens // plan.context,
             "bytes_read_per_token": bytes_read(other, plan.context),

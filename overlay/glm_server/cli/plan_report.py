@@ -49,10 +49,10 @@ def facts_of(plan: Plan) -> Facts:
         "stages": [_stage_facts(stage, tokens) for stage in plan.stages],
         "inputs": {
             "model": plan.model.files[0],
-            "device": "cpu" if workload.on_cpu else "cuda",
+            "device": workload.device,
             "memory_bytes": list(plan.cards),
-            "dtype": "float32" if workload.float32 else "bfloat16",
-            "kv_cache_dtype": "fp8_e4m3" if workload.fp8_cache else "auto",
+            "dtype": workload.dtype,
+            "kv_cache_dtype": workload.kv_cache_dtype,
             "mtp": workload.mtp,
             "expert_ram_bytes": workload.expert_ram,
             "index_sharing": str(plan.model.sharing),

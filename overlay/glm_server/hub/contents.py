@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Literal
 
 from glm_server.base.errors import Refusal
+from glm_server.hub.names import CHECKPOINT_SUFFIXES
 from glm_server.hub.store import locked, records, store_folder
 
 _REVISION = "[0-9a-f]" * 40
-_PULLED = (".gguf", ".safetensors", ".json", ".jinja", ".model", ".txt", ".part")
+_PULLED = (".gguf", *CHECKPOINT_SUFFIXES, ".part")
 
 
 @dataclass(frozen=True)

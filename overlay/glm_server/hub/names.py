@@ -13,6 +13,7 @@ from glm_server.base.errors import Refusal
 from glm_server.checkpoint.split_files import first_shards, is_gguf_name
 
 SAFETENSORS = "safetensors"  # stands for the quant of a repository that holds a checkpoint
+CHECKPOINT_SUFFIXES = (".safetensors", ".json", ".jinja", ".model", ".txt")
 _NAME = re.compile(
     r"(?P<repo>\w[\w.-]*/\w[\w.-]*)/?"
     r"(?::(?P<quant>\w[\w./-]*))?(?:@(?P<revision>\w[\w./-]*))?",

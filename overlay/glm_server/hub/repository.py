@@ -19,12 +19,18 @@ from glm_server.checkpoint.header import Header, parse_header
 from glm_server.checkpoint.parts import CutFile, cut_files
 from glm_server.checkpoint.safetensors import CONFIG, SafetensorsModel, parse_safetensors
 from glm_server.checkpoint.split_files import GgufSet, join_headers, shard_names
-from glm_server.hub.names import SAFETENSORS, HubName, holds, label_of, quants_among
+from glm_server.hub.names import (
+    CHECKPOINT_SUFFIXES,
+    SAFETENSORS,
+    HubName,
+    holds,
+    label_of,
+    quants_among,
+)
 
 RETRY_SECONDS = (0.2, 1, 3, 10, 30)  # the count starts again whenever bytes arrive
 _TIMEOUT = 60
 _LONGEST_RANGE = 8 << 30  # the Hub's CDN refuses a plain GET of a file past 50 GB
-_BESIDE_A_CHECKPOINT = (".safetensors", ".json", ".jinja", ".model", ".txt")
 
 
 @dataclass(frozen=True)
@@ -58,7 +64,7 @@ class Repository:
     def quants(self) -> dict[str, list[str]]:
         """The files of each quant."""
         quants = {name: shard_names(first) for name, first in quants_among(self.files).items()}
-        checkpoint = [p for p in self.files if "/" not in p and p.endswith(_BESIDE_A_CHECKPOINT)]
+        checkpoint = [p for p in self.files if "/" not in p and p.endswith(CHECKPOINT_SUFFIXES)]
         if CONFIG in checkpoint and any(path.endswith(".safetensors") for path in checkpoint):
             quants[SAFETENSORS] = checkpoint
         if not quants and not cut_files(self.files):

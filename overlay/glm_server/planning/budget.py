@@ -45,6 +45,23 @@ class Workload:
     def item_bytes(self) -> int:
         return 4 if self.float32 else 2
 
+    @property
+    def device(self) -> str:
+        return "cpu" if self.on_cpu else "cuda"
+
+    @property
+    def dtype(self) -> str:
+        return "float32" if self.float32 else "bfloat16"
+
+    @property
+    def kv_cache_dtype(self) -> str:
+        return "fp8_e4m3" if self.fp8_cache else "auto"
+
+    @property
+    def decode_tokens(self) -> int:
+        """The most tokens in one decode step."""
+        return self.requests * (DRAFT_TOKENS if self.mtp else 1)
+
 
 @dataclass(frozen=True)
 class Budget:
@@ -113,8 +130,7 @@ def _workspace(config: ModelConfig, workload: Workload, tp: int) -> int:
     )
     selections = 3 * 4 * config.index_topk
     activations = workload.prefill_chunk * (values_per_token * workload.item_bytes + selections)
-    decoded = workload.requests * (DRAFT_TOKENS if workload.mtp else 1)
-    logits = 4 * 4 * config.vocab_size * max(decoded, SCORED_TOKENS)
+    logits = 4 * 4 * config.vocab_size * max(workload.decode_tokens, SCORED_TOKENS)
     slot_table = 4 * (workload.requests + 1) * (workload.context or config.max_position_embeddings)
     rope_table = 4 * ROPE * config.max_position_embeddings
     scratch = INDEXER_SCRATCH_BYTES + (0 if workload.on_cpu else MATMUL_SCRATCH_BYTES)
@@ -125,7 +141,7 @@ def _exchanges(config: ModelConfig, workload: Workload, row: int) -> int:
     """What shards send each other: queries and results, or one layer of a prompt's whole cache."""
     if (shards := workload.shards or 1) == 1:
         return 0
-    tokens = max(EXCHANGED_TOKENS, workload.requests * (DRAFT_TOKENS if workload.mtp else 1))
+    tokens = max(EXCHANGED_TOKENS, workload.decode_tokens)
     queries = 8 * tokens * config.num_attention_heads * (LATENT + ROPE) * workload.item_bytes
     pages = -(-(workload.context or config.max_position_embeddings) // PAGE)
     return max(queries, pages * (shard_page(shards) * (shards + 1) * row + 32 * PAGE))

@@ -6,14 +6,13 @@ import re
 import unicodedata
 
 from glm_server.base.errors import Refusal
+from glm_server.base.units import SIZE, bytes_of
+from glm_server.planning.geometry import PAGE
 
 GIB = 1 << 30
 _MAX_CARDS = 256
-# Memory is sold in binary units under decimal names: a "96 GB" card holds 96 GiB.
-_UNITS = {"m": 1 << 20, "g": GIB, "t": 1 << 40}
-_SIZE = r"(?P<size>\d{1,9}(?:\.\d+)?)\s*(?:(?P<unit>[mgt])(?:i?b)?)?"
-_COUNT_FIRST = re.compile(rf"(?:(?P<count>\d{{1,9}})\s*[x*]\s*)?{_SIZE}")
-_COUNT_LAST = re.compile(rf"{_SIZE}\s*[x*]\s*(?P<count>\d{{1,9}})")
+_COUNT_FIRST = re.compile(rf"(?:(?P<count>\d{{1,9}})\s*[x*]\s*)?{SIZE}")
+_COUNT_LAST = re.compile(rf"{SIZE}\s*[x*]\s*(?P<count>\d{{1,9}})")
 _EXAMPLES = "write 8x96GiB, or list the cards: 96GiB,96GiB,48GiB"
 
 
@@ -42,16 +41,16 @@ def parse_cards(text: str) -> tuple[int, ...]:
                 raise refusal("it is unclear what is the number of cards and what their size")
         if size == 0 or not 1 <= count <= _MAX_CARDS - len(cards):
             raise refusal(f"it must be 1 to {_MAX_CARDS} cards, none of them empty")
-        cards += [int(size * _UNITS[match["unit"] or "g"])] * count
+        cards += [bytes_of(match)] * count
     return tuple(cards)
 
 
 def parse_bytes(text: str, flag: str) -> int:
     """`128GiB`, `128 GB` or `1.5t`."""
-    match = re.fullmatch(_SIZE, _normalized(text))
+    match = re.fullmatch(SIZE, _normalized(text))
     if match is None or not match["unit"]:
         raise Refusal(f"{flag} {text}", "not a size with a unit", "write it as 128GiB")
-    return int(float(match["size"]) * _UNITS[match["unit"]])
+    return bytes_of(match)
 
 
 def parse_tokens(text: str) -> int:
@@ -65,9 +64,9 @@ def parse_tokens(text: str) -> int:
         unclear = re.search(r"\d[.,]\d", cleaned)
         cause = "its separator could mean thousands or a fraction" if unclear else "not a count"
         raise Refusal(f"--context {text}", cause, "write 131072 or 128k")
-    if tokens < 64:
+    if tokens < PAGE:
         raise Refusal(
-            f"--context {text}", "less than one page of 64 tokens", "write 131072 or 128k"
+            f"--context {text}", f"less than one page of {PAGE} tokens", "write 131072 or 128k"
         )
     return tokens
 

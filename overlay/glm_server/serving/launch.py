@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-import sys
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from glm_server.base.installation import module_command
 from glm_server.checkpoint.model import GgufModel
 from glm_server.checkpoint.quant_types import round_up
 from glm_server.machine import interconnect, pcie
@@ -91,10 +91,10 @@ class Launch:
             "model-path": model.files[0] if isinstance(model, GgufModel) else model.folder,
             "host": self.address.ip,
             "port": self.address.port,
-            "device": "cpu" if workload.on_cpu else "cuda",
+            "device": workload.device,
             "tp-size": plan.tp,
             "pp-size": plan.pp,
-            "dtype": "float32" if workload.float32 else "bfloat16",
+            "dtype": workload.dtype,
             "kv-cache-dtype": _cache_type(plan),
             "context-length": self.context,
             "max-total-tokens": self.pool_tokens,
@@ -127,8 +127,7 @@ class Launch:
             words += interconnect.UNTESTED_COLLECTIVES_OFF
         if self.ram_cache_tokens:
             words += ram_cache_flags(self.ram_cache_tokens / (self.pool_tokens or self.context))
-        # -P keeps the working directory's files from shadowing modules.
-        engine = [sys.executable, "-P", "-m", "glm_server.engine.launch"]
+        engine = module_command("glm_server.engine.launch")
         return [*engine, *words, *_SERVICE_FLAGS, *self.sglang_flags]
 
     def environment(self, scratch: Path) -> dict[str, str]:

@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 import re
+import runpy
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
+# The controller has this checkout, but not the package's requirements.
+_PACKAGE = Path(__file__).resolve().parents[3] / "overlay/glm_server"
+_units = SimpleNamespace(**runpy.run_path(str(_PACKAGE / "base/units.py")))
+_nvidia = SimpleNamespace(**runpy.run_path(str(_PACKAGE / "machine/driver.py")))
+
 _SYSTEMS = ("Debian 12", "Debian 13", "Ubuntu 24")
-_OLDEST_DRIVER = "580.65.06"  # for CUDA 13.0
 _ON_THE_HUB = re.compile(
     r"[\w.-]+/[\w.-]+([:@].+)?$|(https?://)?(www\.)?(huggingface|hf)\.co/|hf://"
 )
@@ -95,12 +102,10 @@ class Host:
 
 
 def pinned_mib(arguments: list[Any]) -> int:
-    """What the server's arguments pin in RAM. A size that is malformed is for it to refuse."""
-    pattern = r"--(expert-ram|ram-cache)[= ] *(\d+(?:\.\d+)?) *([mgt])"
-    sizes = {
-        flag: size for flag, *size in re.findall(pattern, " ".join(map(str, arguments)).lower())
-    }
-    return sum(int(float(number) * 1024 ** "mgt".index(unit)) for number, unit in sizes.values())
+    """What the server's arguments pin in RAM. The server itself refuses a malformed size."""
+    pattern = rf"--(?P<flag>expert-ram|ram-cache)[= ] *{_units.SIZE}"
+    matches = re.finditer(pattern, " ".join(map(str, arguments)).lower())
+    return sum({it["flag"]: _units.bytes_of(it) >> 20 for it in matches if it["unit"]}.values())
 
 
 def guest_memory_mib(chosen_gib: int, arguments: list[Any], host_mib: int) -> int:
@@ -208,11 +213,11 @@ def _cards(host: Host) -> Iterator[str]:
 
 def _driver(settings: Settings, host: Host) -> Iterator[str]:
     if host.driver_version and not host.driver_is_ours:
-        if not host.driver_is_open or _is_too_old(host.driver_version):
+        if not host.driver_is_open or _nvidia.is_too_old(host.driver_version):
             kind = "open" if host.driver_is_open else "proprietary"
             yield (
                 f"Someone else installed the {kind} driver {host.driver_version}, "
-                f"and it takes the open modules, {_OLDEST_DRIVER} or later. "
+                f"and it takes the open modules, {_nvidia.OLDEST_DRIVER} or later. "
                 "Remove it, and the playbook installs its own."
             )
     elif host.lacks_signing_key:
@@ -222,13 +227,9 @@ def _driver(settings: Settings, host: Host) -> Iterator[str]:
             f"Turn it off, or run this as root, and confirm at the next boot: `{command}`"
         )
     wanted = settings.driver_version
-    if not re.match(r"\d+\.\d+(\.\d+)?$", wanted) or _is_too_old(wanted):
-        yield f"glm_server_driver_version must be a whole version, {_OLDEST_DRIVER} or later."
-
-
-def _is_too_old(version: str) -> bool:
-    found, oldest = ([*map(int, re.findall(r"\d+", text))] for text in (version, _OLDEST_DRIVER))
-    return found < oldest
+    if not re.match(r"\d+\.\d+(\.\d+)?$", wanted) or _nvidia.is_too_old(wanted):
+        oldest = _nvidia.OLDEST_DRIVER
+        yield f"glm_server_driver_version must be a whole version, {oldest} or later."
 
 
 class FilterModule:

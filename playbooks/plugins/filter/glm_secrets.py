@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
-import re
+import runpy
 import ssl
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
+
+# The controller has this checkout, but not the package's requirements.
+_PACKAGE = Path(__file__).resolve().parents[3] / "overlay/glm_server"
+_rules = SimpleNamespace(**runpy.run_path(str(_PACKAGE / "api/key_rules.py")))
 
 _OWN_KEYS = ("glm_server_api_key", "glm_server_admin_key", "glm_server_metrics_key")
 
@@ -19,13 +24,14 @@ def secret_faults(variables: Mapping[str, Any]) -> list[str]:
 def _keys(variables: Mapping[str, Any]) -> Iterator[str]:
     keys = {name: variables[name] for name in _OWN_KEYS if variables[name] != ""}
     for number, (name, key) in enumerate(variables["glm_server_keys"].items(), 1):
-        if re.fullmatch(r"\w[\w.@-]{0,30}", str(name), re.ASCII):
+        if _rules.NAME.fullmatch(str(name)):
             keys[f"glm_server_keys.{name}"] = key
         else:
             yield f"glm_server_keys: name {number} must be up to 31 letters, digits or . @ _ -"
     holders: dict[str, str] = {}
     for name, key in keys.items():
-        if type(key) in (bool, type(None)) or not re.fullmatch(r"(?!#$)[!-~]{1,512}", str(key)):
+        is_one_word = str(key) != "#" and _rules.SECRET.fullmatch(str(key))
+        if type(key) in (bool, type(None)) or not is_one_word:
             yield f"{name} must be one word of ASCII characters."
         elif name != _OWN_KEYS[0] and str(key).startswith("#"):
             yield f"{name} must not start with #, which begins a comment in the key file."
@@ -36,8 +42,8 @@ def _keys(variables: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _is_mistaken(name: str, key: str) -> bool:
-    """As the server would refuse it."""
-    return key in ("admin", "metrics", name) or len(name) > max(len(key), 15)
+    """What the server would refuse, and a key that is its own name."""
+    return key == name or _rules.is_a_role(key) or _rules.looks_swapped(name, key)
 
 
 def _certificate(certificate: str, key: str) -> Iterator[str]:

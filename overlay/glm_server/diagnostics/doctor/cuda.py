@@ -10,6 +10,7 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 
+from glm_server.base.installation import module_command
 from glm_server.diagnostics.finding import Finding
 from glm_server.machine import interconnect, pcie
 from glm_server.machine.gpus import OLDEST_CAPABILITY, Gpu
@@ -71,7 +72,7 @@ def check_capability(gpus: Sequence[Gpu]) -> Finding:
 
 def check_host_copies() -> Finding:
     """With --expert-ram, this rate sets the speed."""
-    command = [sys.executable, "-P", "-m", "glm_server.diagnostics.doctor.host_copy"]
+    command = module_command("glm_server.diagnostics.doctor.host_copy")
     passed, detail = run_with_timeout(command, 180, interconnect.gpu_environment())
     if not passed:
         return Finding("PCIe speed", "warn", f"was not measured: {detail}", "mend the checks above")
@@ -120,13 +121,6 @@ def check_pcie_all_reduce(gpus: Sequence[Gpu], backend: str = "nccl") -> Finding
 
 
 def _on_ranks(module: str, backend: str, ranks: int, seconds: float) -> tuple[bool, str]:
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        f"glm_server.diagnostics.doctor.{module}",
-        backend,
-        str(ranks),
-    ]
+    command = module_command(f"glm_server.diagnostics.doctor.{module}", backend, str(ranks))
     as_served = interconnect.socket_environment("lo") | interconnect.gpu_environment()
     return run_with_timeout(command, seconds, as_served)

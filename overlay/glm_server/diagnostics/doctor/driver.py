@@ -10,10 +10,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from glm_server.diagnostics.finding import Finding
-from glm_server.machine.driver import VERSION_FILE, kernel_version, text_of
+from glm_server.machine.driver import (
+    OLDEST_DRIVER,
+    VERSION_FILE,
+    is_too_old,
+    kernel_version,
+    text_of,
+)
 from glm_server.machine.toolchain import driver_library
 
-OLDEST_DRIVER = "580.65.06"  # for CUDA 13.0
 _PLAYBOOK = "run `ansible-playbook site.yml`"
 _RECENT_SECONDS = 24 * 3600
 # A program's own faults, such as a bad address; they say nothing of the card.
@@ -26,7 +31,7 @@ def check_module(root: Path) -> Iterator[Finding]:
         remedy = f"{_PLAYBOOK}; if `dkms status` lists it, see `modprobe nvidia` and Secure Boot"
         yield Finding("driver", "fail", "the nvidia kernel module is not loaded", remedy)
         return
-    if _numbers(version) < _numbers(OLDEST_DRIVER):
+    if is_too_old(version):
         detail = f"{version} is older than {OLDEST_DRIVER}, which CUDA 13.0 needs"
         yield Finding("driver", "fail", detail, f"remove that driver, and {_PLAYBOOK}")
     else:
@@ -37,10 +42,6 @@ def check_module(root: Path) -> Iterator[Finding]:
         detail = "the proprietary modules are loaded, and Blackwell cards need the open ones"
         yield Finding("open modules", "fail", detail, f"remove that driver, and {_PLAYBOOK}")
     yield _check_user_space(root, version)
-
-
-def _numbers(version: str) -> list[int]:
-    return [int(part) for part in version.split(".")]
 
 
 def _check_user_space(root: Path, version: str) -> Finding:

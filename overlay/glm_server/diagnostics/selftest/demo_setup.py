@@ -45,7 +45,7 @@ class DemoSetup:
             pp=min(ranks // tp, 2),
             context=str(_CONTEXT),
             cache_shards=math.gcd(plan.shards, tp),
-            kv_cache_dtype="fp8_e4m3" if plan.workload.fp8_cache else "auto",
+            kv_cache_dtype=plan.workload.kv_cache_dtype,
             mtp=asked.mtp,
             dtype=asked.dtype,
             kernels=asked.kernels,

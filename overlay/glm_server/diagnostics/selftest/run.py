@@ -6,14 +6,13 @@ import os
 import platform
 import random
 import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from pathlib import Path
 
-from glm_server.base.installation import version
+from glm_server.base.installation import module_command, version
 from glm_server.demo import lines as demo
 from glm_server.diagnostics.check import known_answer, tool_call
 from glm_server.diagnostics.finding import Finding
@@ -49,7 +48,7 @@ def check_kernels(machine: Machine) -> Iterator[Finding]:
     if not machine.gpus:
         yield Finding("kernels", "skip", "the Triton kernels run only on a GPU")
     for uuid in {gpu.name: gpu.uuid for gpu in machine.gpus}.values():
-        command = [sys.executable, "-P", "-m", "glm_server.diagnostics.selftest.kernels"]
+        command = module_command("glm_server.diagnostics.selftest.kernels")
         with subprocess.Popen(
             command,
             env=os.environ | {"CUDA_VISIBLE_DEVICES": uuid},

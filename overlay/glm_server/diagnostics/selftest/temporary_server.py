@@ -6,7 +6,6 @@ import os
 import random
 import socket
 import subprocess
-import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -16,6 +15,7 @@ import psutil
 
 from glm_server.api.keys import KEY_VARIABLE
 from glm_server.base.errors import Refusal
+from glm_server.base.installation import module_command
 from glm_server.serving.client import Client
 
 
@@ -34,7 +34,7 @@ def free_port() -> int:
 @contextmanager
 def temporary_server(flags: Sequence[str], log: Path) -> Iterator[tuple[Client, psutil.Process]]:
     port = free_port()
-    command = [sys.executable, "-P", "-m", "glm_server", "serve", *flags, f"--port={port}"]
+    command = module_command("glm_server", "serve", *flags, f"--port={port}")
     not_ours = (KEY_VARIABLE, "CREDENTIALS_DIRECTORY", "NOTIFY_SOCKET")
     environment = {name: value for name, value in os.environ.items() if name not in not_ours}
     with log.open("w") as output:

@@ -104,7 +104,8 @@ def choose_defaults(server_args: Any, original: Resolver) -> None:
         or kernels_kind() == "torch",
     )
     if on_cpu or shard_count() > 1:
-        # The only way of copying to a second ram_cache that has a torch form, or takes shorter pages.
+        # sglang's other ways of copying to the RAM cache have no torch implementation, and cannot
+        # copy the shorter pages of a shard.
         declare_resolution(
             server_args, "glm_server", hicache_io_backend="direct", hicache_mem_layout="layer_first"
         )

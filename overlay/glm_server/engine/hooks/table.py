@@ -5,8 +5,8 @@ To add a hook:
 1. Prefer a registry of sglang's (`registries.py`): each hook makes an upgrade of sglang dearer.
 2. Write the function in the module for its concern, with a docstring that says what sglang does
    without it. `kinds.py` says how it is called.
-3. Add a row to `HOOKS`, under the processes that need it. Hooks are installed from top to bottom,
-   and those for a CPU first, so a later hook on the same target wraps an earlier one.
+3. Add a row to `HOOKS`, under the processes that need it. A target can have only one `Around`.
+   The hooks for a CPU are installed first, so the others wrap those replacements.
 
 These change sglang too, and are not in the table:
 
