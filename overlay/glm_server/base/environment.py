@@ -1,4 +1,4 @@
-"""Switches and folders that the environment's variables set."""
+"""Settings that come from environment variables: on/off switches, and the cache's folder."""
 
 from __future__ import annotations
 

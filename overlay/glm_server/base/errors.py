@@ -22,7 +22,7 @@ class Refusal(Exception):
 
 
 class TransientRefusal(Refusal):
-    """One that may pass by itself, so that a service manager should try again."""
+    """A refusal whose cause may go away by itself, so a service manager should try again."""
 
     exit_status = 75
 

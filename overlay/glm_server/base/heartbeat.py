@@ -1,4 +1,7 @@
-"""Signs of life from within a step, which may take minutes. They are the times of two files."""
+"""Shows the health check that a step is advancing, even if the step takes minutes.
+
+Workers touch two files beside the supervisor's socket, and the HTTP server reads their times.
+"""
 
 from __future__ import annotations
 
@@ -9,13 +12,14 @@ from pathlib import Path
 
 from glm_server.base.status import SUPERVISOR_SOCKET_VARIABLE
 
-WORKING, SENT = "working", "sent"  # arithmetic got done; an output left for the HTTP server
+# The two files: the model computed something; the scheduler sent an output to the detokenizer.
+WORKING, SENT = "working", "sent"
 _SOCKET = os.environ.get(SUPERVISOR_SOCKET_VARIABLE)
 _next_beat = 0.0
 
 
 def beat() -> None:
-    """Cheap enough for any loop."""
+    """Marks WORKING at most twice a second, so any loop can afford to call it."""
     global _next_beat
     if (now := time.monotonic()) > _next_beat:
         _next_beat = now + 0.5

@@ -13,7 +13,11 @@ _CHECKOUT = _PACKAGE.parents[1]
 
 
 def commit() -> str | None:
-    """A build leaves it in a file. The build and the playbook load this module by its path."""
+    """The commit, from git in a checkout, or else from the file that the build wrote.
+
+    The build and the playbook load this module by its path, so it may import only the standard
+    library.
+    """
     if (_CHECKOUT / ".git").exists() and shutil.which("git"):
         command = "git", "describe", "--always", "--dirty", "--exclude=*"
         found = subprocess.run(command, cwd=_CHECKOUT, capture_output=True, text=True)
@@ -31,7 +35,7 @@ def module_command(module: str, *arguments: str) -> list[str]:
 
 
 def how_to_repair() -> str:
-    """For a remedy. Only a checkout has `just`."""
+    """The remedy for a broken installation. Only a checkout has `just`."""
     if (_CHECKOUT / "Justfile").exists():
         return "delete .venv and run `just setup`"
     return "install glm-server into a new environment, with its dependencies"

@@ -1,4 +1,4 @@
-"""Status messages, sent as systemd's are: from the engine to its supervisor, and on to systemd."""
+"""Status messages in sd_notify's format: from the engine to its supervisor, and on to systemd."""
 
 from __future__ import annotations
 
@@ -9,7 +9,9 @@ import socket
 import sys
 
 SUPERVISOR_SOCKET_VARIABLE = "GLM_SERVER_STATUS_SOCKET"
-CUT_REPLIES_SIGNAL = signal.SIGUSR1  # from the supervisor to the HTTP server, before the end
+# The supervisor sends this to the HTTP server before killing it, so that open replies end with an
+# error.
+CUT_REPLIES_SIGNAL = signal.SIGUSR1
 
 
 def say(text: str) -> None:
@@ -38,7 +40,7 @@ def notify_systemd(**fields: object) -> None:
 
 def _send(variable: str, text: str) -> None:
     if address := os.environ.get(variable):
-        # A listener that has gone must not take the sender with it.
+        # The sender must keep running even if the listener has gone.
         with (
             contextlib.suppress(OSError),
             socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender,

@@ -102,7 +102,8 @@ def read_config(
     groups = keys.integer("expert_group_count", 1, least=0, most=experts) or 1
     if experts % groups:
         raise keys.invalid("expert_group_count", f"a divisor of {experts}")
-    # Before llama.cpp cached the latent, the plain keys held the head sizes.
+    # Files from before llama.cpp cached the latent have no `_mla` keys. They store the head sizes
+    # in the keys without that suffix.
     per_head = "attention.key_length_mla" not in keys and keys.get(
         "attention.key_length", 0
     ) not in (0, LATENT + ROPE)

@@ -62,7 +62,8 @@ class TensorInfo:
     type: QuantType
     file: str
     offset: int  # from the start of the file
-    stamp: Stamp | None = field(default=None, compare=False)  # of a local file, when this was read
+    # A local file's stamp when its header was read.
+    stamp: Stamp | None = field(default=None, compare=False)
 
     @property
     def bytes(self) -> int:

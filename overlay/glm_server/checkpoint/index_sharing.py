@@ -15,7 +15,7 @@ SHARING_CONTEXT = 1_048_576
 
 @dataclass(frozen=True)
 class IndexSharing:
-    types: tuple[str, ...]  # "full" or "shared", a layer
+    types: tuple[str, ...]  # "full" or "shared", for each layer
     rule: str
 
     def __str__(self) -> str:

@@ -1,4 +1,7 @@
-"""A GGUF that was cut into `NAME.gguf.partNofM`. Unlike shards, these are only runs of bytes."""
+"""A GGUF that was cut into `NAME.gguf.partNofM`.
+
+Unlike shards, parts have no headers of their own, and must be joined.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +36,10 @@ def cut_files(names: Iterable[str]) -> list[CutFile]:
 
 
 def refuse_parts(path: Path) -> None:
-    """`path` may be a part, the file that parts would make, or a folder that holds no other."""
+    """Refuses a model that is still in parts, with the command that joins them.
+
+    `path` may name a part, the joined file, or a folder that holds parts and no GGUF.
+    """
     folder = path if path.is_dir() else path.parent
     for file in cut_files(each.name for each in folder.glob("*.part*of*")):
         is_meant = path == folder or path.name in (file.whole, *file.parts)

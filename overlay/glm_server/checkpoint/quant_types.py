@@ -1,6 +1,6 @@
 """The ggml tensor types that can be served.
 
-`gguf` has the same sizes, and a test holds this table against it; importing it takes seconds.
+The `gguf` package has the same sizes, but takes seconds to import. A test compares the two.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ class QuantType:
     id: int
     block_weights: int
     block_bytes: int
-    packed_bytes: int  # of 256 weights, in the kernels' layout
+    packed_bytes: int  # the bytes of 256 weights in the kernels' layout
 
     @property
     def is_float(self) -> bool:

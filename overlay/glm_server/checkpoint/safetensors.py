@@ -40,7 +40,10 @@ class SafetensorsModel:
 
     @functools.cached_property
     def by_layer(self) -> dict[int, list[tuple[str, StoredTensor]]]:
-        """The embedding counts to the first layer; the output norm and head count to the last."""
+        """Each layer's tensors.
+
+        The embedding goes with the first layer, and the output norm and the head with the last.
+        """
         layers = defaultdict(list)
         for name, tensor in self.tensors.items():
             outer = 0 if "embed_tokens" in name else self.config.num_hidden_layers - 1

@@ -48,7 +48,7 @@ def first_shards(names: Iterable[str]) -> list[str]:
 
 
 def gguf_names_in(folder: Path) -> list[str]:
-    # Dot files are macOS's resource forks and downloaders' scratch.
+    # Skip dot files: they are macOS's resource forks, or a downloader's temporary files.
     return [path.name for path in folder.glob("[!.]*") if is_gguf_name(path.name)]
 
 

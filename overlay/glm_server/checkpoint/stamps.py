@@ -12,7 +12,7 @@ Stamp = tuple[int, int, int]
 
 
 def stamp_of(file: str | int) -> Stamp | None:
-    """Of a path or a descriptor. None if it is gone."""
+    """The inode, size and modification time of a path or a descriptor. None if it is gone."""
     try:
         facts = os.fstat(file) if isinstance(file, int) else Path(file).stat()
     except OSError:

@@ -1,4 +1,4 @@
-"""Which tensors a config calls for, and what becomes of every tensor in the file."""
+"""Which tensors a config calls for, and why any other tensor in the file can be skipped."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def check_tensors(gguf: GgufSet, config: ModelConfig) -> dict[str, str]:
 
 
 def check_nextn(file: str, tensors: Mapping[str, TensorInfo], config: ModelConfig) -> None:
-    """Only drafting needs the NextN block, so only drafting is refused for a faulty one."""
+    """Checks the NextN block. Only --mtp uses it, so a faulty one must not stop other starts."""
     _check_shapes(file, tensors, _layer(config, config.num_hidden_layers, tensors))
 
 
@@ -92,6 +92,7 @@ def _attention(config: ModelConfig) -> dict[str, Shape]:
 
 
 def has_split_expansion(block: str, present: Mapping[str, TensorInfo]) -> bool:
+    """Whether to read `attn_k_b` and `attn_v_b`, rather than the fused `attn_kv_b`."""
     halves = all(f"{block}attn_{half}_b.weight" in present for half in "kv")
     return halves or f"{block}attn_kv_b.weight" not in present
 

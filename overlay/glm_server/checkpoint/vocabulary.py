@@ -19,7 +19,7 @@ _SPLIT_PATTERN = (
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _CONTROL, _ADDED = 3, 4
-# Older files state eos alone; GLM ends a turn with any of these.
+# Older files list only eos as a stop token, but GLM ends a turn with any of these.
 _STOP_TOKENS = ("<|endoftext|>", "<|user|>", "<|observation|>")
 _SAMPLING_KEYS = {"temp": "temperature", "top_p": "top_p", "min_p": "min_p"}
 

@@ -21,7 +21,7 @@ def doctor(as_json: options.AsJson = False) -> None:
 
 
 def report(findings: Iterable[Finding], as_json: bool) -> int:
-    """Prints each as it comes. Returns the exit status."""
+    """Prints each finding as it arrives, or all at the end as JSON. Returns the exit status."""
     seen = []
     for finding in findings:
         seen.append(finding)

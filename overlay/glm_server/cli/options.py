@@ -27,7 +27,7 @@ CaFile = Annotated[
 ]
 ApiKeyFile = Annotated[Path | None, _KEY_FILE]
 
-# By the name of its field in `Settings`, which has the type and the default.
+# Each key is a field of `Settings`, which gives the option its type and its default.
 _OPTIONS = {
     "host": Option(help="Beyond loopback, it needs an API key."),
     "port": Option(),

@@ -36,7 +36,7 @@ def pull_remote(source: Remote) -> Path:
 
 
 class _Progress:
-    """One line that a terminal overwrites, and that a log gets twice a minute."""
+    """A progress line: updated in place on a terminal, and printed twice a minute to a log."""
 
     def __init__(self, total: int) -> None:
         self._total, self._done, self._lock = total, 0, threading.Lock()

@@ -30,7 +30,7 @@ _NUMBER_AND_UNIT = re.compile(r"\s*[\d.,]+\s*[a-zA-Z]{0,3}\s*")
 
 class SelftestCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """Here --ram-cache needs no size, since the demo gets its own."""
+        """Accepts --ram-cache without a size, since `selftest` sizes the demo's cache itself."""
         sized = [
             "--ram-cache=1GiB"
             if it == "--ram-cache" and not _NUMBER_AND_UNIT.fullmatch(after)

@@ -74,7 +74,7 @@ def _ask_for_weather(client: Client) -> tuple[bool, str]:
 
 def _retrieval(client: Client, tokens: int) -> tuple[bool, str]:
     """Every line looks like the one asked for, so only a working indexer finds it."""
-    rng = random.Random()  # a new text each time, which no cache holds
+    rng = random.Random()  # unseeded, so that the prefix cache cannot hold this text
     codes = [rng.randrange(100_000, 1_000_000) for _ in range(max(tokens // 8, 100))]
     lines = [f"Locker {number} opens with {code}.\n" for number, code in enumerate(codes)]
     sample = client.request("/v1/tokenize", {"prompt": "".join(lines[-100:])}, timeout=60)

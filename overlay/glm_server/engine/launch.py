@@ -31,8 +31,8 @@ def _refusing_arguments() -> Iterator[None]:
 
 def main() -> None:
     supervisor = psutil.Process().parent()
-    # Workers inherit this, so that a SIGTERM to every process drains rather than cuts streams.
-    # The HTTP server installs its own handler.
+    # Workers inherit SIG_IGN, so a SIGTERM to every process lets open replies finish. The HTTP
+    # server installs its own handler.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(CUT_REPLIES_SIGNAL, signal.SIG_IGN)
     raise_descriptor_limit()

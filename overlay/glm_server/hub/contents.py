@@ -21,7 +21,8 @@ class StoredModel:
     name: str
     repo: str
     revision: str
-    state: Literal["whole", "partial", "leftover"]  # the last is of a revision that none pins
+    # A leftover belongs to a revision that no record pins.
+    state: Literal["whole", "partial", "leftover"]
     files: Sequence[Path]
     record: Path | None = None
 
@@ -30,7 +31,7 @@ class StoredModel:
         return sum(file.stat().st_size for file in self.files)
 
     def is_read_by(self, command_line: str) -> bool:
-        """A server names a GGUF's first shard, or the folder of a checkpoint."""
+        """Whether the command line names this GGUF's first shard, or this checkpoint's folder."""
         folders = {file.parent for file in self.files if file.suffix == ".safetensors"}
         paths = {it for path in (*self.files, *folders) for it in (path, path.resolve())}
         return any(f"{path}{end}" in f"{command_line} " for path in paths for end in " '\n")
@@ -46,7 +47,7 @@ def remove(stored: StoredModel) -> None:
         with locked(stored.repo):
             for file in stored.files:
                 file.unlink()
-                with contextlib.suppress(OSError):  # it ends at the first that holds more
+                with contextlib.suppress(OSError):  # stops at the first folder that is not empty
                     for folder in file.parents[: len(file.relative_to(store_folder()).parts) - 3]:
                         folder.rmdir()
             if stored.record:  # last, so that an interrupted removal is still listed

@@ -21,7 +21,7 @@ _ELSEWHERE = "or set GLM_SERVER_MODELS to a folder on another disk"
 
 
 def download(repository: Repository, quant: str, advance: Callable[[int], None]) -> Record:
-    """`advance` is told of every byte that is in hand, from any thread."""
+    """`advance` gets each count of bytes downloaded or found on disk, from any thread."""
     files = repository.files_of(quant)
     record = Record(repository.id, quant, repository.revision, {f.path: f.digest for f in files})
     try:
@@ -31,7 +31,8 @@ def download(repository: Repository, quant: str, advance: Callable[[int], None])
             if earlier:
                 _link_unchanged(earlier, record)
             _check_space(record.folder, files)
-            # A whole earlier revision stays the one that is served, until this one is whole.
+            # Keep the record of a complete earlier revision until this one is complete, so that
+            # there is always one to serve.
             if not (earlier and earlier.is_complete):
                 record.save()
             _fetch_all(repository, files, record.folder, advance)

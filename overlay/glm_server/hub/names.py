@@ -12,7 +12,7 @@ from urllib.parse import parse_qs, unquote, urlsplit
 from glm_server.base.errors import Refusal
 from glm_server.checkpoint.split_files import first_shards, is_gguf_name
 
-SAFETENSORS = "safetensors"  # stands for the quant of a repository that holds a checkpoint
+SAFETENSORS = "safetensors"  # the "quant" of a repository that holds a safetensors checkpoint
 CHECKPOINT_SUFFIXES = (".safetensors", ".json", ".jinja", ".model", ".txt")
 _NAME = re.compile(
     r"(?P<repo>\w[\w.-]*/\w[\w.-]*)/?"
@@ -40,7 +40,7 @@ class HubName:
 
 
 def hub_name(model: str) -> HubName | None:
-    """None for what is, or looks like, a local path."""
+    """Parses MODEL. Returns None if it is, or looks like, a local path."""
     if (link := _LINK.match(model.strip())) and not Path(model).exists():
         return _linked(model.strip()[link.end() :], is_uri=link[0].lower() == "hf://")
     match = _NAME.fullmatch(model.strip())
@@ -52,7 +52,7 @@ def hub_name(model: str) -> HubName | None:
 
 
 def _linked(address: str, *, is_uri: bool) -> HubName:
-    """What follows the host in a pasted link. On `main` it means the same as with no revision."""
+    """Parses what follows the host in a pasted link. `main` counts as naming no revision."""
     parts = urlsplit(f"/{address.lstrip('/')}")
     place = parts.path.strip("/")
     (shown,) = parse_qs(parts.query).get("show_file_info", [None])[:1]

@@ -28,7 +28,7 @@ from glm_server.hub.names import (
     quants_among,
 )
 
-RETRY_SECONDS = (0.2, 1, 3, 10, 30)  # the count starts again whenever bytes arrive
+RETRY_SECONDS = (0.2, 1, 3, 10, 30)  # waits between retries; they start over whenever bytes arrive
 _TIMEOUT = 60
 _LONGEST_RANGE = 8 << 30  # the Hub's CDN refuses a plain GET of a file past 50 GB
 
@@ -84,7 +84,7 @@ class Repository:
         return matches[0]
 
     def quant_at(self, path: str) -> str:
-        """The one that a link's file belongs to, or that its folder holds."""
+        """The quant that the file `path` belongs to, or that the folder `path` holds."""
         quants = self.quants()
         found = [name for name, files in quants.items() if holds(files, path)]
         for file in () if found else cut_files(self.files):
@@ -125,7 +125,10 @@ class Repository:
         return b"".join(self.stream(path, offset, offset + count))
 
     def stream(self, path: str, start: int, stop: int) -> Iterator[bytes]:
-        """Bytes `start` to `stop`, through dropped connections and busy servers."""
+        """Yields bytes `start` to `stop`.
+
+        It retries after a dropped connection or a busy server.
+        """
         waits = iter(RETRY_SECONDS)
         with _explained(f"{self.id}/{path}"):
             while start < stop:

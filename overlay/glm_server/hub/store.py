@@ -61,7 +61,7 @@ def find_record(name: HubName) -> Record | None:
 
 
 def records(repo: str = "*/*") -> list[Record]:
-    """Other programs may keep JSON there too."""
+    """The store's records. It skips other JSON files, which other programs may keep there."""
     paths = sorted(store_folder().glob(f"{repo}/*.json"))
     return [it for it in map(_read, filter(_looks_like_a_record, paths)) if it]
 

@@ -1,1 +1,1 @@
-"""This machine: its GPUs, its toolchain, and the doctor that checks them."""
+"""Facts about this machine: its GPUs, driver, RAM, toolchain and installed service."""

@@ -28,7 +28,10 @@ class Gpu:
 
 
 def usable_bytes_of(nominal: int) -> int:
-    """Of a card that is not here. One of "96 GB" has 97,887 MiB, and its driver keeps 638."""
+    """Estimates the usable bytes of a card from its nominal size, for `plan --gpus`.
+
+    A "96 GB" card has 97,887 MiB, of which the driver reserves 638.
+    """
     return max(nominal - nominal // 220 - (640 << 20) - _IDLE_BYTES, 1)
 
 

@@ -8,12 +8,12 @@ from glm_server.base.environment import is_on
 from glm_server.machine.toolchain import toolchain_environment
 
 NO_PEER_TRAFFIC_VARIABLE = "NCCL_P2P_DISABLE"
-# A variable that is set already stays as it is. sglang would choose the first three by itself.
+# The user's environment overrides these. sglang would set the first three to the same values.
 _NCCL_DEFAULTS = {
     "NCCL_CUMEM_ENABLE": "0",
     "NCCL_GRAPH_REGISTER": "0",
     "NCCL_NVLS_ENABLE": "0",
-    # Before driver 595, its probe crashes on a host where some NUMA node has no memory.
+    # Before driver 595, NCCL's probe for this feature crashes if some NUMA node has no memory.
     "NCCL_CUMEM_HOST_ENABLE": "0",
 }
 # These kernels of sglang's write to other cards' memory, and `doctor` does not test them.
@@ -28,10 +28,10 @@ def allows_peer_traffic() -> bool:
 
 
 def socket_environment(interface: str) -> dict[str, str]:
-    """Without it, the ranks open their ports on every interface."""
+    """Binds the ranks' ports to `interface`. Otherwise they open on every interface."""
     return {
         "GLOO_SOCKET_IFNAME": interface,
-        "NCCL_SOCKET_IFNAME": f"={interface}",  # else it is a prefix
+        "NCCL_SOCKET_IFNAME": f"={interface}",  # without "=", NCCL matches it as a prefix
     }
 
 

@@ -26,7 +26,10 @@ def usable_ram(root: Path = Path("/")) -> Ram:
 
 
 def _cgroup_limits(root: Path) -> Iterator[tuple[int, int]]:
-    """Of this cgroup and those above it, in version 2 or 1. The page cache gives way."""
+    """The limit and the free bytes of this cgroup and of each above it, in cgroup v1 or v2.
+
+    The page cache counts as free, since the kernel reclaims it.
+    """
     own = (root / "proc/self/cgroup").read_text()
     for controller, path in re.findall(r"(?m)^\d+:(memory|):/(.*)$", own):
         for group in Path(path), *Path(path).parents:

@@ -14,11 +14,14 @@ from glm_server.machine.gpus import Gpu
 from glm_server.machine.interconnect import allows_peer_traffic
 
 VARIABLE = "SGLANG_ENABLE_PCIE_IPC_ALLREDUCE"
-RANKS = (8, 4, 2)  # that its kernels exist for
+RANKS = (8, 4, 2)  # the group sizes that its kernels support
 
 
 def environment(gpus: Sequence[Gpu]) -> dict[str, str]:
-    """For a server whose one tensor-parallel group is on `gpus`; else give none."""
+    """Turns the PCIe all-reduce on if `doctor` has approved it for `gpus`.
+
+    `gpus` is the server's only tensor-parallel group, or empty if it has several.
+    """
     if not allows_peer_traffic():
         return {VARIABLE: "0"}
     return {VARIABLE: "1"} if VARIABLE not in os.environ and is_proven(gpus) else {}

@@ -36,7 +36,10 @@ def service_is_running_elsewhere() -> bool:
 
 
 def adopt_gpu_variables() -> None:
-    """So that a check by hand tests what the service does. A variable that is set stays."""
+    """Copies the service's GPU variables into this process, so that checks test its setup.
+
+    A variable that is already set keeps its value.
+    """
     if not (script := os.environ.get(SCRIPT_VARIABLE)):
         return
     try:
@@ -50,7 +53,7 @@ def adopt_gpu_variables() -> None:
 
 
 def serving_commands() -> str:
-    """The model of each running engine, and the service's own script, even while it is stopped."""
+    """The command lines of running engines, and the service's script even if it is stopped."""
     running = (it.info["cmdline"] or () for it in psutil.process_iter(["cmdline"]))
     commands = [line for line in map(" ".join, running) if " --model-path" in line]
     return "\n".join([*commands, generation("current")])

@@ -25,7 +25,8 @@ def pinned_toolkit() -> Path:
 
 
 def cuda_home() -> Path:
-    # One for each environment: an upgrade is checked while the old release still serves.
+    # Each Python environment gets its own, since an upgrade is checked while the old release
+    # serves.
     return cache_folder() / "cuda" / pinned_toolkit().as_posix().strip("/").replace("/", "-")[-200:]
 
 
@@ -45,7 +46,7 @@ def toolchain_environment() -> dict[str, str]:
 
 
 def driver_library(root: Path) -> Path | None:
-    """Not just any libcuda: drivers install a 32-bit one too."""
+    """The 64-bit libcuda. Drivers install a 32-bit one too."""
     folders = f"usr/lib/{platform.machine()}-linux-gnu", "usr/lib64", "usr/lib"
     paths = (root / folder / "libcuda.so.1" for folder in folders)
     return next((path for path in paths if path.exists()), None)

@@ -1,4 +1,4 @@
-"""What the model asks of the ranks that share its layers."""
+"""The collectives that the model needs among its tensor-parallel ranks."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Collectives(Protocol):
         """The sum over the ranks, the same on each. It may overwrite `x`."""
 
     def start_all_reduce(self, x: Tensor) -> Wait:
-        """Sums in place, beside other work. Call the result before reading `x`."""
+        """Starts summing `x` in place, asynchronously. Call the result before reading `x`."""
 
     def all_gather(self, x: Tensor) -> Tensor:
         """Every rank's `x`, stacked."""
@@ -33,7 +33,7 @@ class Collectives(Protocol):
 
 @dataclass(frozen=True)
 class SingleRank:
-    """The only rank; or, for a benchmark, one of several that does without the others."""
+    """Collectives that communicate nothing. A benchmark sets `size` to time one rank alone."""
 
     size: int = 1
     rank: int = 0

@@ -19,7 +19,7 @@ from glm_server.model.step import LayerState, Step
 
 @dataclass(frozen=True)
 class VocabularyShard:
-    """A rank's rows of the embedding or the head. Those past the last token are zeros."""
+    """A rank's rows of the embedding or the head. Rows past the vocabulary's end are zeros."""
 
     ops: Ops
     ranks: Collectives
@@ -32,7 +32,7 @@ class VocabularyShard:
         return self.ranks.all_reduce(self.ops.embed(rows, self.matrix, self.dtype))
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Of this rank's tokens."""
+        """The logits of this rank's part of the vocabulary."""
         return self.ops.linear(hidden, (self.matrix,))
 
 
@@ -66,14 +66,18 @@ class Decoder:
         return state
 
     def final_norm(self, state: LayerState) -> Tensor:
-        """What the head and the NextN block read."""
+        """The final hidden states, which the head and the NextN block read."""
         assert self.norm is not None
         return self.ops.add_norm(state.hidden, state.residual, self.norm, self.eps)[0]
 
 
 @dataclass(frozen=True)
 class NextN:
-    """Drafts the token after next, from the next one's embedding and the state that chose it."""
+    """The MTP block.
+
+    From a token's embedding and the hidden state that predicted that token, it drafts the following
+    one.
+    """
 
     layer: Layer
     embedding_norm: Tensor

@@ -25,7 +25,7 @@ READERS = 4
 
 @dataclass(frozen=True)
 class Chunk:
-    """Whole matrices of a slice, or rows of one. Both count from the slice's first."""
+    """Whole matrices of a slice, or some rows of one. Both ranges are relative to the slice."""
 
     slice: Slice
     matrices: range
@@ -50,7 +50,7 @@ def chunks_of(part: Slice) -> Iterator[Chunk]:
 
 
 def stream(chunks: Iterable[Chunk], device: torch.device) -> Generator[Tensor, None, None]:
-    """The bytes of each chunk, valid until the next is asked for. Later ones are read meanwhile."""
+    """Yields each chunk's bytes, valid until the next is requested. Threads read ahead."""
     idle = [_Buffer(device) for _ in range(READERS + 1)]
     reading: deque[tuple[_Buffer, Future[Tensor]]] = deque()
 
@@ -98,7 +98,8 @@ class _Buffer:
         if width == stride:
             _read_rows(chunk, staged.numpy())
             return staged
-        # A share of a row is far smaller than a page, so reading whole rows costs no more.
+        # A rank's columns of a row are far smaller than a disk page, so reading whole rows costs no
+        # more.
         if count * rows * stride > len(self._whole_rows):
             self._whole_rows = np.empty(max(count * rows * stride, CHUNK_BYTES), np.uint8)
         whole = self._whole_rows[: count * rows * stride].reshape(count, rows, stride)

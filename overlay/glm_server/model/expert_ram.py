@@ -13,7 +13,8 @@ from glm_server.kernels.matrix import FeedForward
 from glm_server.model.offloaded_experts import OffloadedExperts
 from glm_server.model.step import Step
 
-# With this many routes for each expert, a prompt uses 95% of them, so all are fetched ahead.
+# A prefill that averages this many tokens for each expert uses 95% of the experts. It then streams
+# whole layers: each is copied to the card while the one before it computes.
 _STREAMING_ROUTES_PER_EXPERT = 3
 
 
@@ -45,7 +46,8 @@ class ExpertRam:
         self._min_streamed_tokens = (
             _STREAMING_ROUTES_PER_EXPERT * config.n_routed_experts // config.num_experts_per_tok
         )
-        self._cached: list[list[int]] = []  # while a prompt streams: what each layer's slots hold
+        # While a prefill streams layers: the experts in each layer's slots.
+        self._cached: list[list[int]] = []
         self._prefetched = self._streamed_bytes = 0
 
     def start_step(self, step: Step) -> None:
@@ -56,18 +58,18 @@ class ExpertRam:
             self._prefetch_next()
 
     def experts_for(self, layer: int, ids: Tensor, step: Step) -> tuple[FeedForward, Tensor]:
-        """Matrices on the card that hold the experts `ids`, and their places among those."""
+        """Returns matrices on the card that hold the experts `ids`, and `ids` remapped to them."""
         index = self._order[layer]
         if not self._cached:
             return self.layers[index].fetch(ids, step, self._staging_for(index))
-        if self._prefetched == index + 1:  # a prompt that runs in halves comes here twice
+        if self._prefetched == index + 1:  # a prefill in halves calls this twice for each layer
             if self._copy_stream:
                 torch.cuda.current_stream().wait_stream(self._copy_stream)
             self._prefetch_next()
         return self.layers[index].matrices_in(self._staging_for(index)), ids
 
     def traffic(self) -> Traffic:
-        """Since the start. Streamed layers add bytes, but neither hits nor misses."""
+        """Totals since the start. Streamed layers add bytes, but neither hits nor misses."""
         hits, misses = zip(*(layer.table.counts.tolist() for layer in self.layers), strict=True)
         sizes = (count * sum(it.sizes) for count, it in zip(misses, self.layers, strict=True))
         return Traffic(sum(hits), sum(misses), sum(sizes) + self._streamed_bytes)
@@ -79,7 +81,7 @@ class ExpertRam:
         index, self._prefetched = self._prefetched, self._prefetched + 1
         if index == len(self.layers):
             return
-        if self._copy_stream:  # for the layer before last, which read this staging
+        if self._copy_stream:  # wait until the layer that last used this buffer has read it
             self._copy_stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._copy_stream):
             self._streamed_bytes += self.layers[index].copy_all(

@@ -31,13 +31,13 @@ class Layer:
     indexer: IndexerWeights | None  # without one, the layer uses the last selection that was made
     feed_forward: FeedForwardWeights
     routing: RoutingRule
-    shards: ShardedAttention | None  # if this rank holds only some of the attention cache
-    expert_ram: ExpertRam | None  # if that has its experts
+    shards: ShardedAttention | None  # set when the attention cache is sharded over ranks
+    expert_ram: ExpertRam | None  # set when this layer's experts are offloaded to RAM
     # Weights to bring into L2 during each of the two all-reduces.
     prefetched: tuple[Sequence[Tensor], Sequence[Tensor]] = (), ()
 
     def with_shard_rows(self, step: Step) -> Step:
-        """Once for all the layers."""
+        """Adds where this shard writes each token. All layers agree, so call it once a step."""
         return self.shards.with_rows(step) if self.shards else step
 
     def __call__(self, state: LayerState, step: Step) -> LayerState:
@@ -49,7 +49,10 @@ class Layer:
         return state
 
     def attend(self, state: LayerState, step: Step) -> LayerState:
-        """The result's `hidden` is this rank's part of a sum, as is that of `mlp`."""
+        """The attention half.
+
+        Like `mlp`, it leaves in `hidden` a partial sum, to be all-reduced.
+        """
         beat()
         ops, config, own, indexer = self.ops, self.config, self.attention, self.indexer
         eps, cache = config.rms_norm_eps, step.cache.latents(self.cache_layer)
@@ -72,7 +75,7 @@ class Layer:
             if self.shards:
                 slots = ops.shard_rows_of(slots, self.shards.ranks.rank, self.shards.ranks.size)
 
-        # The cache holds latents: k_b takes a query to their space, and v_b the result back.
+        # Absorbed MLA: k_b takes each query into the latent space, and v_b takes the result back.
         heads = queries.unflatten(1, (own.k_b.stack, -1))
         q_nope, q_rope = heads.split([config.qk_nope_head_dim, config.qk_rope_head_dim], dim=2)
         q_latent, scale = ops.per_head(q_nope, own.k_b), heads.shape[2] ** -0.5
@@ -87,7 +90,7 @@ class Layer:
     def _select(
         self, own: IndexerWeights, x: Tensor, queries: Tensor, head_weights: Tensor, step: Step
     ) -> Tensor:
-        """Positions, not slots: a selection also travels to other stages, with other caches."""
+        """Returns positions, not slots: later pipeline stages reuse them with other caches."""
         ops, config = self.ops, self.config
         cache, rope = step.cache.index_keys(self.cache_layer), (self.cos_sin, step.positions)
         keys = ops.linear(x, (own.k,))
@@ -114,6 +117,6 @@ class Layer:
             output = ops.experts(
                 x, *experts, ids, weights, config.routed_scaling_factor, own.shared
             )
-        else:  # a narrow MLP leaves some ranks no share
+        else:  # a narrow MLP can leave this rank with no columns
             output = ops.gated_mlp(x, *own.shared) if own.shared else torch.zeros_like(x)
         return replace(state, hidden=output, residual=residual)

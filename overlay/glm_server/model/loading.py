@@ -1,4 +1,4 @@
-"""Builds one rank's share of the model from a GGUF."""
+"""Builds one rank's part of the model from a GGUF."""
 
 from __future__ import annotations
 
@@ -39,11 +39,12 @@ class Loader:
     dtype: torch.dtype
     context: int
     ranks: Collectives = field(default_factory=SingleRank)
-    # Given the bytes to read, it returns what to call with each count of bytes read.
+    # Takes the total bytes to read, and returns a callback for each count of bytes read.
     progress: Callable[[int], Advance] = lambda total: lambda count: None
     read: Callable[..., Iterator[tuple[Placement, tuple[PackedMatrix, ...]]]] = read_matrices
-    shard_ranks: Collectives = field(default_factory=SingleRank)  # that hold one cache between them
-    offloaded_layers: Sequence[int] = ()  # whose experts stay in RAM
+    # The ranks over which the attention cache is sharded.
+    shard_ranks: Collectives = field(default_factory=SingleRank)
+    offloaded_layers: Sequence[int] = ()  # the layers whose experts stay in RAM
     expert_slots: int = 0
 
     def decoder(self, layers: range | None = None) -> Decoder:
@@ -63,7 +64,7 @@ class Loader:
         return Decoder(self.ops, config.rms_norm_eps, embedding, own, *ends, overlaps, ram)
 
     def next_n(self) -> NextN:
-        """Its cache is its own, and so has one layer."""
+        """The draft has a cache of its own, in which it is layer 0."""
         weights = self._read(place_draft(self.gguf, self.ranks.size, self.ranks.rank))
         layer = self._layer(under(weights, "layer"), self.gguf.config.num_hidden_layers, 0)
         return NextN(layer, **under(weights, "own"))
@@ -140,7 +141,7 @@ def _experts_of(layer: int) -> str:
 
 
 def _prefetching(layer: Layer, following: Layer | None) -> Layer:
-    """After each all-reduce, the first large matrix that every token reads."""
+    """Sets what to prefetch during each all-reduce: the next large matrix that all tokens read."""
     router = layer.feed_forward.router
     after = [following.attention.q_a.data] if following else []
     return replace(layer, prefetched=([] if router is None else [router], after))
@@ -148,7 +149,7 @@ def _prefetching(layer: Layer, following: Layer | None) -> Layer:
 
 @functools.cache
 def rope_table(theta: float, context: int, device: torch.device) -> Tensor:
-    """Each position's cosines, then its sines. Drafts reach a little past the context."""
+    """Each position's cosines, then its sines. An extra page covers drafts past the context."""
     speeds = 1 / theta ** (torch.arange(0, ROPE, 2, dtype=torch.float32) / ROPE)
     positions = torch.arange(context + PAGE, dtype=torch.float32, device=device)
     angles = torch.outer(positions, speeds.to(device))

@@ -26,7 +26,7 @@ def read_matrices(
 ) -> Iterator[tuple[Placement, tuple[PackedMatrix, ...]]]:
     """Yields a matrix for each slice of each placement, calling `advance` with the bytes read.
 
-    The packed ones share one buffer. The others are to be converted, and then freed.
+    Matrices that stay packed share one buffer. The caller converts the others, and frees them.
     """
     # The meta device holds no values, so a model of any size can be placed there unread.
     chunks = (lambda part: iter(())) if device.type == "meta" else chunks_of
@@ -51,7 +51,10 @@ def _allocate(part: Slice, stack: int, ops: Ops, device: torch.device) -> Packed
 
 
 def _in_one_buffer(parts: Sequence[Slice], ops: Ops, device: torch.device) -> list[PackedMatrix]:
-    """torch rounds a large allocation up to 2 MiB, which over all the weights wastes 1% of them."""
+    """Allocates all `parts` in one buffer.
+
+    torch rounds each large allocation up to 2 MiB, which would waste 1% of the weights' size.
+    """
     empty = [_allocate(part, 0, ops, device) for part in parts]
     sizes = [
         part.stack * math.prod(like.data.shape[1:]) * like.data.itemsize

@@ -1,4 +1,4 @@
-"""One layer's experts in the host's RAM, with the most recent ones in slots on the card."""
+"""One layer's experts in the host's RAM, with the most recently used in slots on the card."""
 
 from __future__ import annotations
 
@@ -24,7 +24,10 @@ from glm_server.model.step import Step
 
 class OffloadedExperts:
     def __init__(self, ops: Ops, experts: FeedForward, slots: int) -> None:
-        """`experts` are on the card, already in the kernels' layout. They are not kept."""
+        """Copies `experts`, which are on the card in the kernels' layout, to pinned RAM.
+
+        It keeps no reference to them, so the card's copy can be freed.
+        """
         self._ops, self.count, device = ops, experts[0].stack, experts[0].data.device
         fields = [it.data for it in experts] + [
             it.scales for it in experts if it.scales is not None
@@ -58,9 +61,11 @@ class OffloadedExperts:
         return gate, up, down
 
     def fetch(self, ids: Tensor, step: Step, staging: Tensor) -> tuple[FeedForward, Tensor]:
-        """Only what this step uses. A prompt leaves the slots to the streams that are decoding.
+        """Brings only the experts `ids` to the card. Returns their matrices, and remapped ids.
 
-        Where the slots might not do, all go to the staging, so no sum depends on what was cached.
+        A prefill evicts nothing, so that decoding requests keep their experts in the slots. In a
+        prefill, or if the slots might be too few, all of the step's experts go to `staging`. They
+        are then summed together, so the result does not depend on which were cached.
         """
         ops, sizes, evicts = self._ops, self.sizes, not step.is_prefill
         spills = step.is_prefill or min(ids.numel(), self.count) > len(self.table.expert_in)
@@ -74,7 +79,10 @@ class OffloadedExperts:
         return self.matrices_in(staging), ids
 
     def copy_all(self, staging: Tensor, cached: Sequence[int]) -> int:
-        """With the copy engine. `cached` fill the first slots. Returns the bytes taken from RAM."""
+        """Copies every expert to `staging`, with the copy engine. Returns the bytes read from RAM.
+
+        `cached` lists the experts in the first slots, which are copied from there instead.
+        """
         in_slots = set(cached)
         groups = itertools.groupby(range(self.count), lambda expert: expert in in_slots)
         runs = [list(run) for is_cached, run in groups if not is_cached]

@@ -1,4 +1,7 @@
-"""What a long prompt does differently when several ranks share a layer."""
+"""Two optimizations for long prefills under tensor parallelism.
+
+The ranks divide the indexer's work, and all-reduces overlap with computation.
+"""
 
 from __future__ import annotations
 
@@ -12,16 +15,19 @@ from glm_server.model.collectives import Collectives, Wait
 from glm_server.model.step import LayerState, Step
 
 HalfLayer = Callable[[LayerState, Step], LayerState]
-# In units of top-k. A shorter context takes less time to score than its selection takes to send.
+# In multiples of top-k. For a shorter context, scoring takes less time than sending the selection.
 _LEAST_SPLIT_CONTEXT = 8
-# In the same units. Smaller halves would leave each expert too few tokens.
+# In multiples of top-k. Smaller halves would leave each expert too few tokens.
 _LEAST_HALVED_TOKENS = 2
 
 
 def select_across_ranks(
     select: Callable[[Tensor | slice], Tensor], step: Step, ranks: Collectives, topk: int
 ) -> Tensor:
-    """`select` chooses keys for some tokens. Later tokens cost more, so the ranks take turns."""
+    """Runs `select`, which chooses keys for the given tokens, with the tokens divided over ranks.
+
+    Later tokens cost more, so they are dealt out round-robin.
+    """
     tokens, is_long = len(step.positions), step.max_length >= _LEAST_SPLIT_CONTEXT * topk
     if ranks.size == 1 or not (step.is_prefill and is_long and tokens >= ranks.size):
         return select(slice(None))
@@ -37,7 +43,7 @@ def is_worth_halving(step: Step, ranks: Collectives, topk: int) -> bool:
 def run_in_halves(
     parts: Sequence[HalfLayer], state: LayerState, step: Step, ranks: Collectives
 ) -> LayerState:
-    """One half of the tokens is summed over the ranks while the other is worked on."""
+    """Overlaps the all-reduce of one half of the tokens with the computation of the other."""
     middle = len(step.positions) // 2
     halves = slice(middle), slice(middle, None)
     states, steps = [state.of(half) for half in halves], [step.of(half) for half in halves]

@@ -1,6 +1,7 @@
-"""Attention when several ranks hold one cache between them, each with its own heads.
+"""Attention over a cache that is sharded across ranks, each of which has its own heads.
 
-A few tokens send their queries to the keys. A long run of a prompt fetches the keys instead.
+Decode steps and short prefills send their queries to every shard, and merge the partial results. A
+long prefill gathers its request's cache instead, which moves less data.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ class Query:
     latent: Tensor  # [T, H, 512]
     rope: Tensor
     selection: Tensor
-    selected_rows: Tensor  # of the selection, in this shard
+    selected_rows: Tensor  # the selected tokens' rows in this shard's cache
 
     def of(self, tokens: slice) -> Query:
         return Query(*(it[tokens] for it in vars(self).values()))
@@ -37,12 +38,15 @@ class Query:
 class ShardedAttention:
     ops: Ops
     ranks: Collectives
-    most_heads: int  # of any rank; the exchanges are padded to that
+    most_heads: int  # the most that any rank has; exchanges are padded to it
     cos_sin: Tensor
     scale: float
 
     def with_rows(self, step: Step) -> Step:
-        """Another shard's token gets row 0, which marks padding and is not written."""
+        """Maps each token's slot to this shard's row.
+
+        Tokens of other shards get row 0, which marks padding and is not written.
+        """
         rows = self.ops.shard_rows_of(step.slots[:, None], self.ranks.rank, self.ranks.size)
         return replace(step, shard_rows=rows[:, 0].clamp(min=0))
 
@@ -58,7 +62,10 @@ class ShardedAttention:
         return results[0] if len(results) == 1 else torch.cat(results)
 
     def _runs(self, step: Step) -> Iterator[tuple[slice, int]]:
-        """Runs of tokens, each with the length of cache to fetch, or 0 if queries are less."""
+        """Splits a prefill into runs of tokens, each with the length of cache to gather.
+
+        A length of 0 means that sending the queries moves less data.
+        """
 
         def fetches(span: tuple[int, int]) -> bool:
             return span[0] >= PAGE and 2 * span[0] * self.most_heads * self.ranks.size >= span[1]
@@ -83,7 +90,7 @@ class ShardedAttention:
         parts, log_sums = self.ops.attend_partial(
             latent, rope, self.cos_sin, step.positions, cache, query.selected_rows, self.scale
         )
-        # One message holds both, as bytes, since the weights need fp32.
+        # Send both in one message, as bytes, since the log-sums must stay in fp32.
         fields = (it.view(torch.uint8) for it in (parts, log_sums[..., None]))
         sent = torch.cat(
             [it.unflatten(1, (ranks.size, -1)).transpose(0, 1) for it in fields], dim=3

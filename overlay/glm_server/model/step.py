@@ -27,8 +27,9 @@ class Step:
     slot_table: Tensor  # [requests, positions]
     max_length: int  # an upper bound on positions + 1
     cache: Cache
-    is_prefill: bool = False  # and so in no CUDA graph
-    spans: Sequence[tuple[int, int]] = ()  # in a prefill, each request's tokens and its length
+    is_prefill: bool = False  # a prefill never runs in a CUDA graph
+    # In a prefill: each request's new tokens and total length.
+    spans: Sequence[tuple[int, int]] = ()
     shard_rows: Tensor | None = None  # in place of `slots`, if the attention cache is sharded
 
     def of(self, tokens: slice) -> Step:

@@ -45,6 +45,6 @@ class FeedForwardWeights:
 
 
 def under(weights: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-    """Those whose names start with `prefix` and a dot, by the rest of their names."""
+    """The weights whose names start with `prefix` and a dot, with that start removed."""
     start = f"{prefix}."
     return {name[len(start) :]: value for name, value in weights.items() if name.startswith(start)}

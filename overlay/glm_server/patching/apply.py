@@ -69,8 +69,9 @@ def _is_applied(hunk: Hunk, text: str) -> bool:
 
 
 def _replace_files(texts: dict[Path, str]) -> None:
-    # Renamed into place, because uv hard-links installed files to its cache. If the renames are
-    # cut short, every file is whole, the plugin refuses to start, and another run finishes.
+    # Write new files and rename them into place, because uv hard-links installed files to its
+    # cache. If that is interrupted, no file is half written, the server refuses to start, and
+    # another run finishes the job.
     staged = {path: path.with_name(f".{path.name}.glm-server") for path in texts}
     try:
         for path, text in texts.items():

@@ -11,7 +11,7 @@ _SHOWN_SPLITS = 3
 
 
 def alternatives_to(plan: Plan) -> list[Plan]:
-    """The first few splits with each count of shards, and the choice with the other cache type."""
+    """The first few splits, with each count of shards, and this split with the other cache type."""
     free = replace(plan.asked, shards=None)
     found = candidates(plan.model, plan.cards, free, fp8=plan.asked.fp8_cache)
     splits = itertools.groupby(found, lambda it: (it.tp, it.pp))
@@ -27,7 +27,10 @@ def _choice_of(plan: Plan) -> tuple[int, int, int, bool]:
 
 
 def bytes_read(plan: Plan, context: int) -> int:
-    """For one token of one stream, by one card of each stage, since those read in turn."""
+    """The bytes read to decode one token of one request.
+
+    It counts one card of each stage, since a stage's cards read in parallel and the stages in turn.
+    """
     config, total = plan.model.config, 0
     for stage in plan.stages:
         weights = stage.weights
@@ -39,7 +42,7 @@ def bytes_read(plan: Plan, context: int) -> int:
 
 
 def collectives(plan: Plan) -> int:
-    """For one token: all-reduces, the shards' exchanges, and hand-overs between stages."""
+    """The collectives for one token: all-reduces, shards' exchanges, and sends between stages."""
     layers = plan.model.config.num_hidden_layers
     return (2 * layers + 2) * (plan.tp > 1) + 2 * layers * (plan.shards > 1) + plan.pp - 1
 

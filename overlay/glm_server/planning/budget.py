@@ -14,7 +14,7 @@ from glm_server.planning.sizes import GIB
 from glm_server.planning.weights import Weights, weights_of
 
 DRAFT_TOKENS = 4  # verified in one step: the last accepted, and three drafts
-EXCHANGED_TOKENS = 512  # whose queries the shards of a cache send each other at once
+EXCHANGED_TOKENS = 512  # the most tokens whose queries cache shards exchange at once
 SCORED_TOKENS = 256  # prompt tokens whose logits are held at once
 # For the CUDA context, NCCL, cuBLAS and CUDA graphs; on a CPU, for a rank's process.
 GPU_RESERVE, CPU_RESERVE = 3 * GIB, GIB
@@ -37,7 +37,7 @@ class Workload:
     requests: int = 128
     shards: int | None = None
     conversations: int = 1
-    may_use_fp8: bool = False  # if nothing else holds the conversations
+    may_use_fp8: bool = False  # the plan may choose fp8 if no bf16 cache is large enough
     expert_ram: int = 0
     expert_slots: int | None = None
 
@@ -110,7 +110,7 @@ def budget_of(model: Model, workload: Workload, tp: int, layers: range, memory: 
 
 
 def _offload(model: Model, workload: Workload, tp: int) -> Offload:
-    """With the fewest slots that are worth having, unless a number was given."""
+    """Without --expert-slots, it starts from enough slots for one token's experts."""
     config, sizes = (
         model.config,
         offloaded_layers(model, tp, workload.repacked, workload.expert_ram),
@@ -121,7 +121,7 @@ def _offload(model: Model, workload: Workload, tp: int) -> Offload:
 
 
 def _workspace(config: ModelConfig, workload: Workload, tp: int) -> int:
-    """Tables, and an allowance for what one step allocates and frees."""
+    """The bytes of the slot and rope tables, and an allowance for one step's temporaries."""
     head_values = 2 * (LATENT + config.qk_nope_head_dim + config.v_head_dim)
     values_per_token = (
         8 * config.hidden_size
@@ -138,7 +138,7 @@ def _workspace(config: ModelConfig, workload: Workload, tp: int) -> int:
 
 
 def _exchanges(config: ModelConfig, workload: Workload, row: int) -> int:
-    """What shards send each other: queries and results, or one layer of a prompt's whole cache."""
+    """The bytes that shards exchange: queries and results, or one layer of a prompt's cache."""
     if (shards := workload.shards or 1) == 1:
         return 0
     tokens = max(EXCHANGED_TOKENS, workload.decode_tokens)

@@ -31,10 +31,10 @@ def shard_page(shards: int) -> int:
 
 
 def latent_bytes(item_bytes: int, *, fp8: bool = False) -> int:
-    """Of one token, in one layer."""
+    """The bytes of one token in one layer's attention cache."""
     return FP8_ROW_BYTES if fp8 else (LATENT + ROPE) * item_bytes
 
 
 def index_key_bytes(*, exact: bool = False) -> int:
-    """Of one token, in one layer that runs an indexer."""
+    """The bytes of one token's index key, in one layer that runs an indexer."""
     return 4 * INDEX_DIM if exact else INDEX_KEY_BYTES

@@ -8,12 +8,12 @@ from glm_server.checkpoint.quant_types import QuantType, round_up
 PACKED_ROWS, PACKED_COLUMNS = 16, 256
 # The most that choosing keys allocates at once, whatever the context and the batch.
 INDEXER_SCRATCH_BYTES = 512 << 20
-# Likewise for a layer's experts, or a dense matrix decoded for a long prompt.
+# The most that a layer's experts allocate, or a dense matrix dequantized for a long prefill.
 MATMUL_SCRATCH_BYTES = 1 << 30
 
 
 def top_k_segment(topk: int) -> int:
-    """The scores that one program of top-k holds. A longer context takes other kernels."""
+    """How many scores one top-k program holds. A longer context runs different kernels."""
     return max(512, 8 << (topk - 1).bit_length())
 
 

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from glm_server.checkpoint.local import Model
 from glm_server.planning.weights import weights_of
 
-_STAGING_BUFFERS = 2  # whole layers: one is computed while the next is fetched
+_STAGING_BUFFERS = 2  # each holds a whole layer: one is computed while the next is fetched
 
 
 @dataclass(frozen=True)
 class Offload:
-    """Of the fullest rank."""
+    """What offloading takes on the rank that holds the most weights."""
 
-    sizes: dict[int, int]  # the bytes of experts in each layer that RAM backs
+    sizes: dict[int, int]  # the bytes of experts in each offloaded layer
     experts: int
     slots: int  # for each of those layers
 
@@ -33,13 +33,16 @@ class Offload:
 
 
 def expert_bytes(model: Model, tp: int, repacked: bool) -> dict[int, int]:
-    """Of each layer. The NextN block runs several times a step, so it always stays on the card."""
+    """The bytes of each layer's experts.
+
+    The NextN block is left out: it runs several times a step, so it always stays on the card.
+    """
     layers = range(model.config.first_k_dense_replace, model.config.num_hidden_layers)
     return {n: weights_of(model, tp, range(n, n + 1), 2, repacked).experts for n in layers}
 
 
 def offloaded_layers(model: Model, tp: int, repacked: bool, ram: int) -> dict[int, int]:
-    """As many as `ram` holds, for all ranks together."""
+    """The layers to offload, with their bytes on a rank. `ram` is the limit for all ranks."""
     offloaded = {}
     for layer, size in expert_bytes(model, tp, repacked).items() if ram else ():
         if size * tp <= ram:

@@ -1,4 +1,4 @@
-"""How a layer's heads and widths are shared among ranks that may not divide them."""
+"""Divides a layer's heads and widths among ranks, whose number need not divide them evenly."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ MOST_UNEVEN_RANKS = 8
 
 
 def partition(size: int, unit: int, tp: int, rank: int) -> range:
-    """In whole units. The first ranks get the extra ones, so rank 0 is always the fullest."""
+    """`rank`'s part of `size`, in whole units.
+
+    The first ranks get the extra units, so rank 0 always has the most.
+    """
     each, extra = divmod(size // unit, tp)
     start, stop = ((n * each + min(n, extra)) * unit for n in (rank, rank + 1))
     return range(start, stop)
@@ -25,7 +28,11 @@ def heads_of_rank(model: GgufModel, block: str, tp: int, rank: int) -> range:
 
 
 def width_unit(model: GgufModel, down: str, tp: int) -> int:
-    """An equal share if there is one. Else a width that the kernels need not pad, if possible."""
+    """The unit in which an MLP's width is divided among ranks.
+
+    It is width / tp if that makes whole quantized blocks. Otherwise it is, where possible, a width
+    that the kernels need not pad.
+    """
     width, block = model.tensors[down].shape[-1], model.tensors[down].type.block_weights
     if width % (tp * block) == 0:
         return width // tp
@@ -35,9 +42,10 @@ def width_unit(model: GgufModel, down: str, tp: int) -> int:
 
 
 def expert_pieces(model: GgufModel, block: str, tp: int) -> int | None:
-    """Into how many pieces each routed expert is cut, to be dealt out to the ranks in rotation.
+    """Into how many pieces each routed expert is cut, to be dealt to the ranks round-robin.
 
-    None if each rank has an equal slice. Unequal ones would make six ranks as slow as four.
+    None if every rank can hold an equal slice of every expert. Unequal slices would make six ranks
+    as slow as four.
     """
     if (down := f"{block}ffn_down_exps.weight") not in model.tensors:
         return None

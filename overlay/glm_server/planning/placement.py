@@ -15,18 +15,22 @@ from glm_server.checkpoint.scales import scale_of
 from glm_server.checkpoint.tensor_table import has_split_expansion
 from glm_server.planning.partition import expert_pieces, heads_of_rank, partition, width_unit
 
-_VOCABULARY_PADDING = 64  # sglang's
+_VOCABULARY_PADDING = 64  # sglang pads the vocabulary to a multiple of this
 
 
 class Storage(Enum):
     PACKED = "packed"  # quantized as in the file
-    FLOAT32 = "float32"  # norms, and what feeds a top-k that rounding would flip
-    TRANSPOSED = "transposed"  # in the model's dtype, since quantized blocks run along rows
+    FLOAT32 = "float32"  # norms, and weights that feed a top-k, whose choice rounding could change
+    # Dequantized to the model's dtype, since quantized blocks cannot be transposed.
+    TRANSPOSED = "transposed"
 
 
 @dataclass(frozen=True)
 class Slice:
-    """Rows and columns of some of the equal matrices in a tensor. Rows past its end are padding."""
+    """The same rows and columns of some of a tensor's stacked matrices.
+
+    Rows past a matrix's end are padding.
+    """
 
     tensor: TensorInfo
     rows: range
@@ -34,13 +38,14 @@ class Slice:
     matrices: range = range(1)
     matrices_in_tensor: int = 1
     scale: TensorInfo | None = None  # one factor for the tensor, or one for each of its matrices
-    # If the matrices are cut up, `matrices` counts pieces. Each lies this far from the one before.
+    # If each matrix is cut into `pieces`, `matrices` counts pieces. Each piece starts `piece_rows`
+    # and `piece_columns` after the one before.
     pieces: int = 1
     piece_rows: int = 0
     piece_columns: int = 0
 
     def corner(self, index: int) -> tuple[int, int, int]:
-        """Of this slice's `index`-th matrix: the tensor's matrix, and the first row and column."""
+        """Where this slice's `index`-th matrix starts in the tensor: (matrix, row, column)."""
         matrix, piece = divmod(self.matrices[index], self.pieces)
         row, column = piece * self.piece_rows, piece * self.piece_columns
         return matrix, self.rows.start + row, self.columns.start + column
@@ -112,8 +117,8 @@ class _Cutter:
     model: GgufModel
     tp: int
     rank: int
-    block: str = ""  # of names in the file
-    prefix: str = ""  # of targets
+    block: str = ""  # the prefix of tensor names in the file
+    prefix: str = ""  # the prefix of `Placement.target`
 
     def whole(self, name: str) -> Slice:
         tensor = self.model.tensors[self.block + name]

@@ -23,7 +23,8 @@ from glm_server.planning.splits import (
     spreads_evenly,
 )
 
-# With no --context: the least that counts as fitting, and what is worth a slower split.
+# With no --context, a plan fits if it holds LEAST_CONTEXT tokens, and the planner accepts a slower
+# split to reach AMPLE_CONTEXT.
 LEAST_CONTEXT, AMPLE_CONTEXT = 8192, 131_072
 
 
@@ -54,7 +55,7 @@ class Plan:
 
     @property
     def flags(self) -> str:
-        """What it chose, as a user would give it."""
+        """The plan's choices, as the flags that a user would give."""
         shards = f" --cache-shards {self.shards}" * (self.shards > 1)
         fp8 = " --kv-cache-dtype fp8_e4m3" * (self.workload.fp8_cache and not self.asked.fp8_cache)
         return f"--tp {self.tp} --pp {self.pp}{shards}{fp8}"
@@ -66,7 +67,7 @@ class Plan:
 
     @property
     def context_tokens(self) -> int:
-        """Of the pool, what contexts may add up to."""
+        """The tokens of the pool that requests' contexts may add up to."""
         return max(self.max_tokens - SPARE_TOKENS, 0)
 
     @property
@@ -98,9 +99,10 @@ class Plan:
 
 
 def make_plan(model: Model, cards: Sequence[int], workload: Workload) -> Plan:
-    """The most cards, then the widest tensor parallelism, then the fewest shards, that leave room.
+    """Returns the first candidate that holds `target_tokens`, or else the one that holds most.
 
-    `cards` lists equally many for each host, host by host.
+    It prefers more cards, then wider tensor parallelism, then fewer shards. `cards` lists the same
+    number of cards for each host, host by host.
     """
     longest = model.config.max_position_embeddings
     if workload.context and workload.context > longest:
@@ -120,7 +122,7 @@ def make_plan(model: Model, cards: Sequence[int], workload: Workload) -> Plan:
 
 
 def target_tokens(plan: Plan) -> int:
-    """The tokens that are worth a slower configuration."""
+    """The size of cache for which the planner accepts a slower configuration."""
     ample = min(AMPLE_CONTEXT, plan.model.config.max_position_embeddings)
     return (plan.workload.context or ample) * plan.workload.conversations
 
@@ -196,13 +198,13 @@ def _stages(model: Model, workload: Workload, tp: int, memories: list[int]) -> t
 
 
 def _balanced_cuts(layers: list[Budget], memories: list[int]) -> list[int]:
-    """The cuts that leave the fullest stage the most tokens, or the least short of any."""
+    """The stage boundaries that maximize the tightest stage's cache, or minimize its shortfall."""
     fixed = layers[0].workspace + layers[0].reserve
     bare = [replace(layer, workspace=0, reserve=0) for layer in layers]
 
     def cuts_for(tokens: int) -> list[int] | None:
         sums = [0, *itertools.accumulate(max(layer.needed(tokens), 0) for layer in bare)]
-        reachable = {0: [0]}  # by the layer where the next stage starts, the cuts so far
+        reachable = {0: [0]}  # the next stage's first layer: the cuts so far
         for memory in memories:
             reachable = {
                 stop: [*cuts, stop]
@@ -213,7 +215,7 @@ def _balanced_cuts(layers: list[Budget], memories: list[int]) -> list[int]:
             }
         return reachable.get(len(bare))
 
-    # A negative count of tokens discounts every layer, so some count always fits.
+    # Search negative counts of tokens too: they shrink every layer, so some count always fits.
     counts = range(-(1 << 40), 1 << 40)
     cuts = cuts_for(counts[bisect.bisect_left(counts, True, key=lambda n: not cuts_for(n)) - 1])
     assert cuts is not None

@@ -14,7 +14,8 @@ from glm_server.planning.sizes import GIB, format_bytes
 
 _MOST_CARDS = 64
 _LEAST_WORTH_SERVING = 1024
-# What a user may have given, by its field of `Workload`. The split and the context have their own.
+# Flags that cost memory, by their field in `Workload`. The split and the context have remedies of
+# their own.
 _OPTIONS = {
     "mtp": "--mtp",
     "prefill_chunk": "--chunked-prefill-size",
@@ -68,11 +69,11 @@ def remedies_for(plan: Plan) -> list[str]:
 
 
 def _least_expert_ram(plan: Plan) -> int | None:
-    """In GiB."""
+    """The smallest --expert-ram, in GiB, with which the model fits."""
     workload = replace(plan.asked, pp=None)
     if workload.on_cpu or workload.hosts > 1 or not isinstance(plan.model, GgufModel):
         return None
-    # Ranks pad their slices a little.
+    # Search a little past the experts' size, since ranks pad their slices.
     sizes = range(
         1, 3 + int(1.01 * sum(expert_bytes(plan.model, 1, workload.repacked).values())) // GIB
     )

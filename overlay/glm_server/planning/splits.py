@@ -12,7 +12,7 @@ from glm_server.planning.budget import Workload
 from glm_server.planning.partition import MOST_UNEVEN_RANKS, heads_of_rank
 
 _ONLY_GGUF = "works only in glm-server's own decoder, which serves GGUF files"
-_SCALE_BLOCK = 128  # of FP8 checkpoints, and what the NVFP4 kernels need
+_SCALE_BLOCK = 128  # the block size of FP8 checkpoints; the NVFP4 kernels need it too
 
 
 def why_not_split(model: Model, tp: int) -> str | None:

@@ -80,7 +80,7 @@ def _stored_parts(
             if tensor.type in ("BF16", "F16", "F32") and "scale" not in name:
                 size = values * (4 if _KEPT_IN_FLOAT32.search(name) else item_bytes)
             if name.endswith("kv_b_proj.weight"):
-                size += values * item_bytes  # and again, absorbed
+                size += values * item_bytes  # sglang keeps a second, absorbed copy
             whole = not (tensor.shape and _SPLIT.search(name))
             parts.append((name, size if whole else size // tp, whole))
     return parts

@@ -1,1 +1,1 @@
-"""Starting a server and watching it: settings, admission, launch and supervision."""
+"""Starting a server and watching it: settings, the memory check, launch and supervision."""

@@ -61,7 +61,7 @@ class Client:
 
 
 def trust(certificate: Path | None, *, insecure: bool = False) -> ssl.SSLContext:
-    """The system's authorities, and `certificate`."""
+    """A TLS context that trusts the system's authorities, and `certificate`."""
     context = ssl.create_default_context()
     if insecure:
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
@@ -75,7 +75,7 @@ def trust(certificate: Path | None, *, insecure: bool = False) -> ssl.SSLContext
 
 
 def served_model(client: Client) -> tuple[str, int]:
-    """Its name, and its context."""
+    """The served model's name and context length."""
     try:
         model = client.request("/v1/models", timeout=30)["data"][0]
         return str(model["id"]), int(model["max_model_len"])

@@ -115,7 +115,7 @@ class Cluster:
             for name, value in member["setup"].items():
                 if value != first.get(name):
                     cause = f"its {name} is {value}; on the first host it is {first.get(name)}"
-                    # It passes when hosts are changed one after the other.
+                    # Transient, because hosts differ for a while during a rolling upgrade.
                     raise TransientRefusal(f"the host {address}", cause, _ALIKE)
         return [member["memory"] for member in members], links
 
@@ -184,7 +184,7 @@ def setup_of(model: Model, workload: Workload, **choices: object) -> dict[str, s
 
 
 def _address_of(interface: str) -> str:
-    """Its first, which is the one that gloo and NCCL take."""
+    """The interface's first IPv4 address, which is the one that gloo and NCCL use."""
     known = {
         name: [entry.address for entry in entries if entry.family == socket.AF_INET]
         for name, entries in psutil.net_if_addrs().items()

@@ -59,7 +59,7 @@ class Display:
             self.say(text)
 
     def notice(self, text: str) -> None:
-        """A line of the held log that deserves a reader. Every rank may send it."""
+        """Shows a line although the log is held back. Every rank may send it, so it shows once."""
         if self._held is not None and self._is_new(text):
             self.say(text)
 
@@ -84,7 +84,10 @@ class Display:
             self.say(serving)
 
     def refused(self, refusal: str | None) -> None:
-        """With no `refusal` it was sglang's argument parser, whose usage runs to 500 lines."""
+        """Shows why the engine refused to start.
+
+        With no `refusal`, sglang's argument parser failed. Its 500 lines of usage are left out.
+        """
         held = self._end_the_start()
         if refusal and held is not None:
             self.say(refusal)

@@ -1,4 +1,4 @@
-"""Asks the engine for its first generations, and from then on for its health."""
+"""Sends the warm-up requests, and then polls /health."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class HealthMonitor(threading.Thread):
         super().__init__(daemon=True)
         self._client, self._settings, self._warm_up = client, settings, warm_up
         self.warming: str | None = None
-        self.failure: str | None = None  # an answer to the warm-up that cannot change
+        self.failure: str | None = None  # why the warm-up failed, if retrying cannot help
         self.last_healthy: float | None = None
         self.done = threading.Event()
 
@@ -40,7 +40,7 @@ class HealthMonitor(threading.Thread):
 
     def _warm(self, client: Client) -> None:
         status = self._ask(client, "/status")
-        if status["caller"] != PROBE_NAME:  # a server with no key answers anyone
+        if status["caller"] != PROBE_NAME:  # another server with no key would answer too
             self.failure = f"another server has taken {client.url}; stop it, or give --port"
             return
         requests = self._warm_up.requests(status)

@@ -1,4 +1,4 @@
-"""Holds what --expert-ram and --ram-cache pin together against the host's limits."""
+"""Checks that the host has the RAM that --expert-ram and --ram-cache pin together."""
 
 from __future__ import annotations
 
@@ -35,6 +35,6 @@ def check_pinned_ram(plan: Plan, ram_cache_bytes: int) -> None:
 
 
 def raise_memlock_limit() -> None:
-    """For InfiniBand. CUDA pins memory without regard to this limit."""
+    """InfiniBand needs this. CUDA pins memory without regard to the limit."""
     most = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
     resource.setrlimit(resource.RLIMIT_MEMLOCK, (most, most))

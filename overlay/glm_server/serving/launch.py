@@ -22,7 +22,7 @@ from glm_server.serving.settings import Settings
 from glm_server.serving.warm_up import WarmUp
 
 REPLY_PARSER = "glm5"
-# A CPU pool is zeroed RAM, and no CPU fills a larger one.
+# A CPU's pool takes real RAM at once, and a CPU is too slow to fill a longer context.
 _CPU_CONTEXT = 65_536
 # The user's flags come later, and so override these.
 _SERVICE_FLAGS = (
@@ -31,15 +31,17 @@ _SERVICE_FLAGS = (
     f"--tool-call-parser={REPLY_PARSER}",
     "--constrained-json-max-whitespace-cnt=32",  # or a model can pad its JSON without end
     "--max-queued-requests=1024",
-    # It would repeat our own line for each request, with whatever a client put into its URL.
+    # Turn off uvicorn's access log. It repeats our own line for each request, and shows whatever a
+    # client put in the URL.
     *("--uvicorn-access-log-exclude-prefixes", "/"),
     "--enable-cache-report",
     "--enable-metrics",
     "--sleep-on-idle",
-    "--skip-server-warmup",  # it has no key; the supervisor's first generation does its work
+    "--skip-server-warmup",  # sglang's warm-up has no API key; the supervisor sends ours instead
 )
 _UNUSED_COMPILERS_OFF = {
-    "TORCHDYNAMO_DISABLE": "1",  # it would stall every stream at the first repetition penalty
+    # Compiling would stall all requests at the first repetition penalty.
+    "TORCHDYNAMO_DISABLE": "1",
     "SGLANG_ENABLE_JIT_DEEPGEMM": "0",  # our decoder calls none of its kernels
 }
 
@@ -62,7 +64,7 @@ class Launch:
 
     @property
     def pool_tokens(self) -> int | None:
-        """None leaves it to sglang, when a plan that does not fit was forced."""
+        """The size of the cache pool. None, when --force overrode the plan, lets sglang choose."""
         workload = self.plan.workload
         wanted = self.context * workload.conversations
         usable = max(wanted, _CPU_CONTEXT if workload.on_cpu else self.context * workload.requests)
@@ -85,7 +87,7 @@ class Launch:
 
     def command(self) -> list[str]:
         plan, workload, model = self.plan, self.plan.workload, self.plan.model
-        # Should more be in use than planned, sglang shrinks the pool to keep this much free.
+        # If more memory is in use than planned, sglang shrinks the pool to keep this fraction free.
         kept_free = max(stage.workspace / stage.memory for stage in plan.stages)
         flags = {
             "model-path": model.files[0] if isinstance(model, GgufModel) else model.folder,
@@ -119,8 +121,9 @@ class Launch:
                 "dist-init-addr": self._rendezvous,
             }
         words = [f"--{name}={value}" for name, value in flags.items() if value is not None]
-        # Running streams then get a token with each chunk of another's prompt. Those tokens count
-        # towards the chunk, and with less than a page left no prompt would be admitted.
+        # With mixed chunks, decoding requests get a token during each chunk of another's prefill.
+        # Those tokens count towards the chunk, and sglang schedules no prompt unless a page is
+        # left.
         if workload.prefill_chunk - workload.requests >= PAGE:
             words.append("--enable-mixed-chunk")
         if not workload.on_cpu:
@@ -141,10 +144,10 @@ class Launch:
         environment = {
             **replace(self.settings, cache_shards=shards, expert_slots=slots).as_environment(),
             "SGLANG_LOGPROB_CHUNK_SIZE": str(SCORED_TOKENS),
-            # A grammar can rule out every token, and sampling from none would end the server.
-            # The model's own NaN is noticed before this.
+            # A grammar can rule out every token, and sampling would then crash the server. NaN from
+            # the model itself is detected before sglang sanitizes it.
             "SGLANG_SANITIZE_NAN_LOGITS": "1",
-            # These dumps hold a half-dead engine up for a minute.
+            # These dumps would delay a crashed engine's exit by a minute.
             "SGLANG_CUDA_COREDUMP_BEFORE_CRASH": "0",
             "SGLANG_PYSPY_DUMP_BEFORE_CRASH": "0",
             # Without these, sglang's internal ports open on every interface.
@@ -166,7 +169,7 @@ class Launch:
 
 
 def _cache_type(plan: Plan) -> str:
-    # Always stated: to sglang's own backend, "auto" means fp8 on some cards.
+    # Name bf16 explicitly: sglang's own backend takes "auto" to mean fp8 on some cards.
     return (
         "fp8_e4m3" if plan.workload.fp8_cache else "auto" if plan.workload.float32 else "bfloat16"
     )

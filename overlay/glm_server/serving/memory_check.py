@@ -1,4 +1,4 @@
-"""Holds a plan against this machine's memory."""
+"""Checks a plan against this machine's memory."""
 
 from __future__ import annotations
 
@@ -22,7 +22,8 @@ Memory = Sequence[Sequence[int]]  # the usable and free bytes of each card, or o
 @dataclass(frozen=True)
 class Machine:
     gpus: tuple[Gpu, ...]  # none: the CPU
-    hosts: Sequence[Memory] = ()  # of every host; until they have met, each is taken for this one
+    # Every host's memory; until the hosts have met, all are assumed to equal this one.
+    hosts: Sequence[Memory] = ()
 
     @classmethod
     def detect(cls, device: str) -> Machine:
@@ -57,6 +58,7 @@ class Machine:
         return make_plan(model, ram_per_rank, replace(workload, tp=tp, on_cpu=True))
 
     def admit(self, model: Model, workload: Workload, *, force: bool) -> Plan:
+        """Plans for the memory that is free now. Refuses if that does not fit, unless forced."""
         plan = self.plan(model, workload, only_free=True)
         if plan.fits or force:
             return plan

@@ -1,4 +1,4 @@
-"""Writing to a stream that may stop reading, such as a pipe or a paused terminal."""
+"""Writes to a file whose reader may stall, such as a pipe or a paused terminal."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ _MOST_WAITING_BYTES = 4 << 20
 
 
 class NonBlockingWriter:
-    """`write` never blocks. What does not fit meanwhile is dropped, and a line says so."""
+    """`write` never blocks. Output that overflows the buffer is dropped, and a line says so."""
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor, self._waiting, self._dropped = descriptor, bytearray(), 0
@@ -30,7 +30,7 @@ class NonBlockingWriter:
             self._changed.notify_all()
 
     def flush(self) -> None:
-        """For rich, which expects a file. All that is written is on its way already."""
+        """Does nothing: rich expects this method, and a thread is already writing the buffer."""
 
     def finish(self, seconds: float) -> None:
         with self._changed:

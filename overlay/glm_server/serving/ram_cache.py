@@ -1,4 +1,4 @@
-"""The second cache tier, in the host's RAM."""
+"""Sizes the RAM cache (sglang's hierarchical cache), which keeps prefixes evicted from GPUs."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from glm_server.planning.sizes import format_bytes
 
 
 def ram_cache_bytes_per_token(plan: Plan) -> int:
-    """On each host. Every rank keeps what its card would."""
+    """The bytes that one token takes on each host. Every rank keeps a copy of its card's part."""
     ranks = [stage.cache_bytes_per_token for stage in plan.stages for _ in range(plan.tp)]
     return max(ranks) * len(ranks) // plan.workload.hosts
 

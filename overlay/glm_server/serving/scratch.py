@@ -35,7 +35,8 @@ def scratch_folder() -> Iterator[Path]:
 
 def scratch_environment(folder: Path) -> dict[str, str]:
     shared = str(_shared_folder(folder))
-    # Metrics are mapped files, so a full disk would end the server with SIGBUS.
+    # Metrics go to shared memory: they are memory-mapped files, so on a full disk the server would
+    # die of SIGBUS.
     return {
         "TMPDIR": str(folder),
         "PROMETHEUS_MULTIPROC_DIR": shared,

@@ -26,7 +26,8 @@ class Settings:
 
     host: str = "127.0.0.1"
     port: int = 30000
-    # Not shown, and not handed on: what was given as a path may be the key itself.
+    # These are never printed or passed to the engine, since a user may give the key itself as a
+    # path.
     api_key_file: Path | None = field(default=None, repr=False)
     admin_key_file: Path | None = field(default=None, repr=False)
     extra_key_file: Path | None = field(default=None, repr=False)
@@ -62,7 +63,7 @@ class Settings:
 
     @property
     def ram_cache_bytes(self) -> int:
-        """On each host."""
+        """The size of the RAM cache on each host."""
         return parse_bytes(self.ram_cache, "--ram-cache") if self.ram_cache else 0
 
     @property
@@ -106,7 +107,7 @@ class Settings:
         return {each.name: value for each, value in values if value != each.default}
 
     def as_flags(self) -> list[str]:
-        """For another `glm-server serve`, without keys."""
+        """The flags that give another `glm-server serve` these settings, except for key files."""
         flags = []
         for name, values in self._chosen().items():
             flag = f"--{name.replace('_', '-')}"
@@ -115,7 +116,7 @@ class Settings:
         return flags
 
     def as_environment(self) -> dict[str, str]:
-        """The one route to the engine's processes, which call `handed_over`."""
+        """Passes the settings to the engine's processes, which read them with `handed_over`."""
         return {SETTINGS_VARIABLE: json.dumps(self._chosen())}
 
 
@@ -125,6 +126,7 @@ def triton_needs_a_gpu() -> Refusal:
 
 @functools.cache
 def handed_over() -> Settings:
+    """In an engine process: the settings that `glm-server serve` passed to it."""
     if text := os.environ.get(SETTINGS_VARIABLE):
         return Settings(**json.loads(text))
     chosen: dict = {name: os.environ.get(it, "auto") for name, it in _OWN_VARIABLES.items()}

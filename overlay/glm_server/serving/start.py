@@ -40,7 +40,10 @@ from glm_server.serving.supervisor import Supervisor
 
 class Start:
     def __init__(self, name: str | None, sglang_flags: tuple[str, ...], settings: Settings) -> None:
-        """Checks all that needs neither a download nor the other hosts. No name is the demo."""
+        """Runs every check that needs neither a download nor the other hosts.
+
+        With no `name`, the model is the demo.
+        """
         self._is_demo, self._sglang_flags, self._settings = not name, sglang_flags, settings
         self._source = locate(name or str(DEMO_MODEL))
         self._model = servable(self._source.read_headers(), settings.index_sharing)
@@ -70,13 +73,16 @@ class Start:
         return launch
 
     def check_engine_arguments(self) -> None:
-        """On idle cards, since a typo must be found while the old server still holds them."""
+        """Lets sglang check its flags, without starting it.
+
+        The plan assumes idle cards, so that a typo is found while the old server still holds them.
+        """
         plan, depth = self._machine.plan(self._model, self._workload, only_free=False), RESOLVE
         if not (plan.fits or self._settings.force):
-            return  # admission says why
+            return  # `checked_launch` refuses this, with the reason
         with suppress(TransientRefusal):  # the old server holds RAM too
             self._within_ram(plan)
-        if isinstance(self._source, Remote):  # sglang reads a model, so the demo stands in
+        if isinstance(self._source, Remote):  # sglang needs a model on disk, so the demo stands in
             depth = RESOLVE if isinstance(self._model, GgufModel) else ONLY_PARSE
             small = Workload(tp=min(plan.tp, 2), mtp=plan.workload.mtp, on_cpu=plan.workload.on_cpu)
             demo = make_plan(open_model(DEMO_MODEL), plan.cards[:2], replace(small, pp=1))
@@ -96,7 +102,7 @@ class Start:
         settings = self._settings
         self._address.check_free()
         if isinstance(self._source, Remote):
-            self.checked_launch()  # before hours of download
+            self.checked_launch()  # refuse a model that does not fit before hours of download
             if self._sglang_flags:
                 self.check_engine_arguments()
             self._model = servable(read_local(pull(self._source)), settings.index_sharing)

@@ -26,7 +26,8 @@ from glm_server.serving.warm_up import WarmUp
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _TICK = 0.5
-_READY, _STOPPING = "Ready", "Stopping"  # between hosts; any other message is a phase
+# Messages between hosts; any other message is a phase of the start.
+_READY, _STOPPING = "Ready", "Stopping"
 
 
 class Supervisor:
@@ -40,9 +41,9 @@ class Supervisor:
         links: Sequence[Link] = (),
         files: Stamps | None = None,
     ) -> None:
-        """It is ready once the requests of `warm_up` have been answered.
+        """The server is ready once the requests of `warm_up` have been answered.
 
-        Only the first host has a `client`. The others are ready when it is, and end when it does.
+        Only the first host has a `client`. The others are ready when it is, and stop when it does.
         """
         self._settings, self._serving, self._example = settings, serving, example
         self._monitor = HealthMonitor(client, settings, warm_up)
@@ -52,7 +53,7 @@ class Supervisor:
         self._phase, self._phase_since = "Starting", time.monotonic()
         self._refusal: str | None = None
         self._warming: str | None = None
-        self._stopped_by: str | None = None  # another host
+        self._stopped_by: str | None = None  # the address of another host that is stopping
 
     def run(self, command: Sequence[str], environment: Mapping[str, str], scratch: Path) -> int:
         """Returns the exit status, once no process of the engine is left."""
@@ -64,7 +65,8 @@ class Supervisor:
         own = {SUPERVISOR_SOCKET_VARIABLE: address, "PYTHONUNBUFFERED": "1"}
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as self._messages:
             self._messages.bind(address)
-            # A session of its own keeps Ctrl-C from the workers, and names them all for the end.
+            # In its own session, the engine does not get Ctrl-C, and one signal to its process
+            # group can kill every worker.
             self._engine = subprocess.Popen(
                 command,
                 env={**inherited, **environment, **own},
@@ -102,9 +104,10 @@ class Supervisor:
             self._tick()
             if self._stops or self._stopped_by:
                 return self._drain()
-            if self._files and not self._ready:  # each worker reads the headers for itself
+            # Each worker reads the headers again, so the files must not change.
+            if self._files and not self._ready:
                 self._files.require_unchanged()
-            if self._refusal:  # the other workers might wait for that one for ever
+            if self._refusal:  # the other workers might wait for ever for the one that refused
                 return self._refused()
             if status is not None:
                 return self._ended(status)
@@ -148,7 +151,7 @@ class Supervisor:
             self._enter_phase(warming)
 
     def _read(self, wait: float) -> None:
-        """Takes in the engine's messages and log, but returns within a tick if they never end."""
+        """Reads the engine's messages and log. Returns within a tick even if more keeps coming."""
         deadline = time.monotonic() + _TICK
         while time.monotonic() < deadline:
             ready = select.select([self._messages.fileno(), *self._logs], [], [], wait)[0]
@@ -175,14 +178,16 @@ class Supervisor:
 
     def _enter_phase(self, phase: str, heard_from: Link | None = None) -> None:
         if not self._ready:
-            # A host that has loaded waits for as long as another advances.
+            # Tell the other hosts, so that one that has loaded does not time out while this one
+            # advances.
             for link in self._links:
                 if link is not heard_from:
                     link.send(phase)
             self._phase, self._phase_since = phase, time.monotonic()
             if heard_from is None:
                 self._display.phase(phase)
-            # A little past our own deadline, so that the failure is ours and has its cause.
+            # Give systemd a later deadline than ours, so that we time out first and report the
+            # cause.
             notify_systemd(
                 STATUS=phase, EXTEND_TIMEOUT_USEC=int((self._settings.start_timeout + 30) * 1e6)
             )
@@ -208,7 +213,7 @@ class Supervisor:
             self._display.say(f"finishing open requests for up to {limit}; Ctrl-C stops now")
             if self._is_first:
                 self._engine.terminate()
-            else:  # its workers serve on while the first host drains
+            else:  # this host's workers keep serving while the first host drains
                 self._links[0].send(_STOPPING)
             deadline = time.monotonic() + self._settings.drain_timeout
             while self._engine.poll() is None and self._stops < 2 and time.monotonic() < deadline:
@@ -228,7 +233,7 @@ class Supervisor:
     def _kill_engine(self) -> None:
         if self._ready and self._is_first and self._engine.poll() is None:
             self._engine.send_signal(CUT_REPLIES_SIGNAL)
-            time.sleep(_TICK)  # for the error events to leave
+            time.sleep(_TICK)  # lets the error events reach the clients
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._engine.pid, signal.SIGKILL)
         self._engine.wait()

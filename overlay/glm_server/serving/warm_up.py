@@ -1,7 +1,7 @@
-"""The requests of a start. On a GPU they reach every kernel, so that no client has to wait for one.
+"""The warm-up requests. On a GPU they run every kernel, so no client waits for a compilation.
 
-A kernel is compiled when it first runs, which stalls every stream for seconds. Its variant follows
-from the tokens in a step, the requests in a batch, the length of the context, and how they sample.
+A kernel is compiled when it first runs, which stalls all requests for seconds. Its variant depends
+on the tokens in a step, the requests in a batch, the context's length and the sampling options.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ class WarmUp:
     compiles: bool
 
     def requests(self, status: Mapping[str, Any]) -> list[Request]:
-        """`status` is the server's. Its flags or its memory may have made the pool smaller."""
+        """`status` is the reply from /status, since the pool may be smaller than planned."""
         # Sampled, because flashinfer compiles its sampler on first use.
         first = Request(_body([0] * 8, 4, _SAMPLED))
         if not self.compiles:
@@ -63,18 +63,18 @@ class WarmUp:
         ]
 
     def _prefills(self, limits: _Limits, draw: _Prompts) -> Iterator[Request]:
-        """A step of each size that has its own tiles. Several prompts may share one."""
+        """A prefill of each size that has its own tiles. A large one may take several prompts."""
         most = min(self.chunk, limits.prompt * limits.sequences, max(limits.pool - PAGE, 1))
         for tokens in _one_for_each_power_of_2(most):
             whole, rest = divmod(tokens, limits.prompt)
             lengths = [limits.prompt] * whole + [rest] * (rest > 0)
             body = _body([draw(length) for length in lengths], 1)
-            if tokens <= 2 * SCORED_TOKENS:  # the head then gets as many rows
+            if tokens <= 2 * SCORED_TOKENS:  # logprobs make the LM head run on this many rows too
                 body |= {"return_logprob": True, "logprob_start_len": 0}
             yield Request(body)
 
     def _long_context(self, limits: _Limits, draw: _Prompts) -> Iterator[Request]:
-        """A few tokens, and many, past the context from which top-k and cache shards work anew."""
+        """Prefills after a prefix so long that top-k and cache shards use other kernels."""
         prefix = draw(round_up(top_k_segment(self.topk), PAGE))
         room = min(limits.prompt - len(prefix), self.chunk)
         if room > 0:
@@ -83,7 +83,7 @@ class WarmUp:
                 yield Request(_body(prefix + draw(tokens), 1))
 
     def _batches(self, limits: _Limits, draw: _Prompts) -> Iterator[Request]:
-        """Each shrinks by one request a step, through sizes that are padded and that are not."""
+        """Batches that shrink as their requests finish, to run both padded and unpadded sizes."""
         for count in sorted({min(1 << n, limits.sequences) for n in range(9)}):
             length = min(PAGE - 1, EXCHANGED_TOKENS // count + 1, limits.prompt)
             body = _body([draw(length) for _ in range(count)], 0)
@@ -108,7 +108,7 @@ class _Limits:
 
 
 class _Prompts:
-    """Of byte tokens, which every vocabulary has. None shares a page with another."""
+    """Random prompts of byte tokens, which every vocabulary has. No two share a cached page."""
 
     def __init__(self) -> None:
         self._random = random.Random(0)
@@ -118,7 +118,7 @@ class _Prompts:
 
 
 def _one_for_each_power_of_2(most: int) -> list[int]:
-    """The least count that rounds up to each, and `most` itself."""
+    """The smallest count that rounds up to each power of 2, up to `most`, and `most` itself."""
     return sorted({1, most, *((1 << n) + 1 for n in range((most - 1).bit_length()))})
 
 

@@ -1,1 +1,1 @@
-"""Checks of the host, each with its remedy."""
+"""Checks of the host, each with its remedy. `checks.py` lists them."""

@@ -1,4 +1,8 @@
-"""Runs the checks in the order in which their faults cause each other."""
+"""Lists the checks, ordered so that a fault is reported before the faults that it causes.
+
+To add one, write a function that returns a `Finding`, in the module for its subject, and yield its
+result here. Checks read /proc, /sys and /dev under `root`, so that tests can fake a host.
+"""
 
 from __future__ import annotations
 

@@ -10,7 +10,7 @@ from torch import Tensor, distributed
 
 from glm_server.diagnostics.doctor.ranks import as_cuda_graph, on_every_rank
 
-_SIZES = (12 << 10, 16 << 20)  # in bytes: one token of GLM-5, and a prefill's order of size
+_SIZES = (12 << 10, 16 << 20)  # bytes: one token's hidden state, and roughly a prefill's
 _ROUNDS = 8
 
 
@@ -34,7 +34,10 @@ def check_sums(device: torch.device) -> str:
 
 
 def check_exchanges(device: torch.device) -> None:
-    """Those of logits and of cache shards, eagerly and in a graph, and a pipeline's hand-over."""
+    """Checks the collectives for logits and cache shards, eagerly and in a CUDA graph.
+
+    Then checks the send and receive between pipeline stages.
+    """
     rank, ranks = distributed.get_rank(), distributed.get_world_size()
     senders = torch.arange(ranks, device=device)[:, None].expand(ranks, _SIZES[0] // 4).float()
     sent, total, gathered, swapped = (torch.zeros_like(senders) for _ in range(4))

@@ -1,4 +1,4 @@
-"""Checks that use the GPUs. Each runs in processes of its own, since a broken one hangs."""
+"""Checks that use the GPUs. Each runs in its own processes, since a broken GPU can hang it."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _CU_INIT_REMEDIES = {
 def run_with_timeout(
     command: Sequence[str], seconds: float, environment: Mapping[str, str] | None = None
 ) -> tuple[bool, str]:
-    """Whether it succeeded in time, and its last line or what went wrong."""
+    """Returns whether the command succeeded in time, and its last line or its error."""
     try:
         process = subprocess.Popen(
             command,
@@ -71,7 +71,7 @@ def check_capability(gpus: Sequence[Gpu]) -> Finding:
 
 
 def check_host_copies() -> Finding:
-    """With --expert-ram, this rate sets the speed."""
+    """Measures copies from RAM to each card, which limit the speed of --expert-ram."""
     command = module_command("glm_server.diagnostics.doctor.host_copy")
     passed, detail = run_with_timeout(command, 180, interconnect.gpu_environment())
     if not passed:
@@ -100,7 +100,10 @@ def check_all_reduce(ranks: int, backend: str = "nccl", seconds: float = 180) ->
 
 
 def check_pcie_all_reduce(gpus: Sequence[Gpu], backend: str = "nccl") -> Finding:
-    """Only a matter of speed, so it never fails. `serve` follows its verdict."""
+    """Compares the PCIe all-reduce with NCCL's, and records for `serve` whether to use it.
+
+    It affects only speed, so the worst finding is a warning.
+    """
     name = "PCIe all-reduce"
     ranks = next((count for count in pcie.RANKS if count <= len(gpus)), 0)
     if not ranks:

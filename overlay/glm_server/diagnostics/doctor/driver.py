@@ -21,7 +21,7 @@ from glm_server.machine.toolchain import driver_library
 
 _PLAYBOOK = "run `ansible-playbook site.yml`"
 _RECENT_SECONDS = 24 * 3600
-# A program's own faults, such as a bad address; they say nothing of the card.
+# Xids that a program causes, such as by a bad address. They do not point to a faulty card.
 _APPLICATION_XIDS = {"13", "31", "43", "45"}
 
 

@@ -17,7 +17,8 @@ from glm_server.machine.driver import text_of
 from glm_server.machine.toolchain import cuda_home, link_toolkit, toolchain_environment
 from glm_server.planning.sizes import GIB, format_bytes
 
-# CCCL's headers are what reject a compiler of another version; Triton's launchers need Python.h.
+# The trial includes CCCL's headers, which reject a mismatched compiler, and Python.h, which
+# Triton's launchers need.
 _TRIAL = """
 #include <Python.h>
 #include <cuda/std/type_traits>
@@ -57,7 +58,7 @@ def check_toolchain() -> Finding:
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder) / "trial.cu"
         source.write_text(_TRIAL)
-        # By its path: another nvcc on PATH would hide a broken one.
+        # Call nvcc by its full path: a working nvcc on PATH would hide a broken pinned one.
         command = [
             *(str(cuda_home() / "bin/nvcc"), "-arch=sm_120", "-shared", "-Xcompiler=-fPIC"),
             *(f"-I{sysconfig.get_path('include')}", f"-L{cuda_home()}/lib64", "-cudart=shared"),

@@ -1,4 +1,4 @@
-"""The cards on the PCI bus, and what stands between them."""
+"""The cards on the PCI bus, and the IOMMU and bridge settings that affect their traffic."""
 
 from __future__ import annotations
 

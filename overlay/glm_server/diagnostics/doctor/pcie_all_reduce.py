@@ -32,10 +32,11 @@ def _make_pcie_all_reduce() -> AllReduce:
     workspace = PcieIpcAllReduceWorkspace(
         distributed.group.WORLD, max(_TUNED_TOKENS) * HIDDEN, tune_batches=_TUNED_TOKENS
     )
-    workspace.tune([HIDDEN])  # as a server does, which runs every kernel that it could choose
+    workspace.tune([HIDDEN])  # a server tunes too, and tuning runs every candidate kernel
 
     def add(values: Tensor) -> Tensor:
-        workspace.rebind_stream()  # a capture has its own, and nothing runs beside it
+        # Graph capture uses another CUDA stream; nothing else runs meanwhile.
+        workspace.rebind_stream()
         total: Tensor = workspace.all_reduce(values)
         return total
 

@@ -14,7 +14,7 @@ Work = Callable[[torch.device], str]
 
 
 def as_cuda_graph(run: Callable[[], None], device: torch.device) -> Callable[[], None]:
-    """As decode steps run: in a CUDA graph."""
+    """Captures `run` in a CUDA graph, as decode steps are, and returns its replay."""
     if device.type != "cuda":
         return run
     run()

@@ -1,4 +1,4 @@
-"""A server of the demo that runs the same way as a given model's would, for `selftest`."""
+"""Settings that make the demo run the way a given model would, for `selftest`."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ from glm_server.serving.memory_check import Machine
 from glm_server.serving.ram_cache import ram_cache_bytes_per_token
 from glm_server.serving.settings import Settings
 
-SMALL_POOL = 4096  # with a RAM cache, so that a few prompts push one out
+SMALL_POOL = 4096  # tokens; with a RAM cache, a few prompts then evict a prefix to RAM
 _CONTEXT, _REQUESTS, _CHUNK = 8192, 8, 1024
-# sglang's flags that say how to use the cards. The others may hold only for the real model.
+# sglang's flags that say how to use the cards. Its other flags may suit only the real model.
 _HARDWARE_FLAG = re.compile(
     r"--(disable-|base-gpu-id|gpu-id-step|(sampling|grammar|hicache-io)-backend|hicache-mem-layout"
     r"|.*(cuda-graph|nccl-nvls|all-?reduce|symm-mem|p2p|deterministic))"
@@ -33,7 +33,7 @@ class DemoSetup:
 
     @classmethod
     def of(cls, model: Model, flags: Sequence[str], asked: Settings, machine: Machine) -> DemoSetup:
-        """With several hosts, it is this host's part."""
+        """With several hosts, the demo runs on this host's ranks only."""
         hosts = Cluster.named(asked.hosts, asked.cluster_interface, asked.cluster_port).size
         on_cpu = not machine.gpus
         plan = machine.plan(model, asked.workload(on_cpu=on_cpu, hosts=hosts), only_free=False)
@@ -62,7 +62,7 @@ class DemoSetup:
             demo = machine.plan(
                 open_model(DEMO_MODEL), settings.workload(on_cpu=on_cpu), only_free=False
             )
-            # The tier is a multiple of the planned pool, and shrinks with it.
+            # sglang sizes the RAM cache as a multiple of the pool, so SMALL_POOL shrinks it too.
             size = 4 * _CONTEXT * _REQUESTS * ram_cache_bytes_per_token(demo)
             settings = replace(settings, ram_cache=f"{size >> 20}MiB")
             kept.append(f"--max-total-tokens={SMALL_POOL}")

@@ -44,7 +44,10 @@ def describe(machine: Machine) -> list[str]:
 
 
 def check_kernels(machine: Machine) -> Iterator[Finding]:
-    """Once for each kind of card, in a process of its own: a fault poisons a CUDA context."""
+    """Checks the kernels on each kind of card.
+
+    Each kind gets its own process, since a fault leaves a CUDA context unusable.
+    """
     if not machine.gpus:
         yield Finding("kernels", "skip", "the Triton kernels run only on a GPU")
     for uuid in {gpu.name: gpu.uuid for gpu in machine.gpus}.values():
@@ -91,7 +94,10 @@ def check_demo(setup: DemoSetup) -> Iterator[Finding]:
 
 
 def _batches(client: Client) -> Finding:
-    """Prompts past a page and past top-k, in batches that shrink through the captured sizes."""
+    """Sends concurrent prompts, some longer than a page and than top-k.
+
+    As they finish, the batch shrinks through the sizes that have CUDA graphs.
+    """
 
     def is_right(number: int) -> bool:
         question, expected = [(demo.ARITHMETIC, demo.PRODUCT), (demo.GREETING, "demo")][number % 2]
@@ -118,7 +124,7 @@ def _batches(client: Client) -> Finding:
 
 
 def resumes_from_ram(client: Client, pool_tokens: int) -> Finding:
-    """A prefix that was pushed out of the pool must score as it did while in it."""
+    """A prefix that was evicted to RAM must give the same logprobs once it is loaded back."""
     draw = random.Random(0)
 
     def prompt() -> list[int]:

@@ -24,7 +24,10 @@ class StartFailed(Exception):
 
 
 def free_port() -> int:
-    """Below the ephemeral ones, which the engine's own sockets take before its server listens."""
+    """A free port below the ephemeral range.
+
+    The engine's own sockets could take an ephemeral port before its HTTP server listens.
+    """
     for port in random.SystemRandom().sample(range(20_000, 30_000), 100):
         with suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port
@@ -42,7 +45,7 @@ def temporary_server(flags: Sequence[str], log: Path) -> Iterator[tuple[Client, 
             [*command, "--drain-timeout=0"], stdout=output, stderr=output, env=environment
         )
     try:
-        # The server ends by itself if its start stalls.
+        # No timeout is needed here: the server exits if its start stalls.
         while "Try:" not in (text := log.read_text(errors="replace")):
             if server.poll() is not None:
                 raise StartFailed("\n".join(text.splitlines()[-40:]))

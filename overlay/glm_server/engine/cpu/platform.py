@@ -1,4 +1,4 @@
-"""sglang on any CPU. Marked out-of-tree, a platform runs sglang's plain torch ops."""
+"""A platform for any CPU. It is marked out-of-tree, so that sglang runs its plain torch ops."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class PortableCpu(CpuSRTPlatform):
         return verify_slots
 
     def get_kv_pool_cls(self, *, kind: str) -> type | None:
-        # The pools import this platform.
+        # Imported here to avoid a cycle: sglang's pools import this platform.
         from glm_server.engine.cpu.pool import CpuPool
 
         return CpuPool if kind == "dsa" else None

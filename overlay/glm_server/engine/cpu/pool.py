@@ -25,7 +25,7 @@ class CpuPool(DSATokenToKVPool):
 
 
 def index_keys_in_ram(original: Callable[..., Any], pool: Any, **options: Any) -> Any:
-    """The second tier holds bytes, and needs to know how many a float32 key has."""
+    """Tells sglang's RAM cache, which stores raw bytes, the size of a float32 index key."""
     declared = original(pool, **options)
     if pool.dtype != torch.float32:
         return declared

@@ -1,6 +1,6 @@
-"""torch forms of the ops that sglang's speculative worker has only for GPUs.
+"""torch implementations of the ops that sglang's speculative worker has only for GPUs.
 
-With one draft a step, a request's drafts are a chain, not a tree.
+Each draft step proposes one token, so a request's drafts form a chain, not a tree.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ def build_chain(
     successors: Tensor,
     *_: Any,
 ) -> None:
-    """A grammar walks the chain by `successors`, to mask each position."""
+    """Fills sglang's tree tensors for a chain. Grammars follow `successors` to mask each draft."""
     width = indexes.shape[1]
     indexes.copy_(torch.arange(indexes.numel()).view_as(indexes))
     successors[:, :-1] = torch.arange(1, width)

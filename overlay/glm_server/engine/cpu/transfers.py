@@ -1,4 +1,4 @@
-"""What sglang's second cache tier needs to run on a CPU: plain memory, and a torch copy."""
+"""Copies cache rows to and from the RAM cache with torch. sglang's own copy needs a GPU."""
 
 from __future__ import annotations
 

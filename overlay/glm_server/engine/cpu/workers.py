@@ -9,6 +9,7 @@ from typing import Any
 
 def fork_on_cpu(original: Callable[[Any], None], server_args: Any) -> None:
     original(server_args)
-    # Importing sglang in each worker is most of a CPU start. CUDA does not survive a fork.
+    # Fork, because importing sglang again in each worker is most of a CPU start. GPU workers must
+    # still be spawned, since CUDA does not survive a fork.
     if server_args.device == "cpu":
         multiprocessing.set_start_method("fork", force=True)

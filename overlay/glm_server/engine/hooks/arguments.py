@@ -1,4 +1,7 @@
-"""Defaults and refusals in sglang's argument resolution, so that `sglang serve` gets them too."""
+"""Our defaults and refusals.
+
+They run in sglang's argument resolution, so that plain `sglang serve` gets them too.
+"""
 
 from __future__ import annotations
 
@@ -26,9 +29,9 @@ from glm_server.serving.settings import triton_needs_a_gpu
 
 Resolver = Callable[[Any], None]
 
-# sglang's field: the only value that works.
+# Each table maps a field of sglang's arguments to the only value that works.
 _BACKEND_NEEDS = {
-    "tokenizer_worker_num": 1,  # such workers load no plugins
+    "tokenizer_worker_num": 1,  # extra tokenizer workers load no plugins
     "page_size": PAGE,
     "prefill_attention_backend": None,
     "decode_attention_backend": None,
@@ -67,7 +70,8 @@ _GGUF_NEEDS = {
     "enable_return_indexer_topk": False,
     "expert_distribution_recorder_mode": None,
 }
-_SHARDS_NEED = {"hicache_storage_backend": None}  # it would store one rank's rows for all
+# A storage backend would save one rank's rows as if they were the whole cache.
+_SHARDS_NEED = {"hicache_storage_backend": None}
 
 
 @exit_on_refusal()
@@ -79,13 +83,14 @@ def choose_defaults(server_args: Any, original: Resolver) -> None:
     is_gguf = glm_model(args.model_path) is not None
     on_cpu = args.device == "cpu"
     backend = args.attention_backend
-    # Nothing else runs sparse attention on a CPU.
+    # No backend of sglang's runs sparse attention on a CPU.
     if backend is None and (is_gguf or (on_cpu and _is_glm(server_args))):
         backend = ATTENTION_BACKEND
     if is_gguf or backend == ATTENTION_BACKEND:
         require_patches()
     if is_gguf and args.quantization is None:
-        # sglang notices only after it has chosen SM100's MoE runner for unquantized weights.
+        # sglang detects a GGUF too late: on SM100 it has by then chosen the MoE runner for
+        # unquantized weights.
         declare_resolution(server_args, "glm_server", quantization="gguf")
     if is_gguf and backend != ATTENTION_BACKEND:
         raise _other_backend(backend)

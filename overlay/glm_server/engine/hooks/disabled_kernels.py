@@ -7,9 +7,15 @@ from typing import Any
 
 
 def gather_with_nccl(_original: Callable[..., Any], *_: Any) -> None:
-    """sglang would first set up memory that all cards map, which can crash without NVLink."""
+    """Disables the multimem all-gather.
+
+    It sets up memory that all cards map, which can crash without NVLink.
+    """
 
 
 def copy_with_torch(_original: Callable[..., bool], *_: Any) -> bool:
-    """sglang's kernel for a step's inputs has more variants than a warm-up could compile."""
+    """Disables the fused copy of a step's inputs.
+
+    It has more variants than a warm-up could compile.
+    """
     return False

@@ -24,10 +24,11 @@ from glm_server.serving.settings import handed_over
 
 @functools.cache
 def glm_model(path: str) -> GgufModel | None:
-    """The model at `path`, or None for what sglang reads by itself."""
+    """The GLM-5 GGUF at `path`, or None for any other model, which sglang reads by itself."""
     if not check_gguf_file(path):
         return None
-    # Only the first shard of a set names the architecture, and sglang reads no other sets.
+    # Only a set's first shard names the architecture. Take a file that names none for ours, since
+    # sglang cannot read split GGUFs itself.
     if read_header(Path(path)).metadata.get("general.architecture", ARCHITECTURE) != ARCHITECTURE:
         return None
     return open_model(Path(path), handed_over().index_sharing)
@@ -50,7 +51,10 @@ def get_config(original: Callable[..., Any], model: str, *args: Any, **options: 
 
 
 def with_overrides(config: ModelConfig, overrides: Mapping[str, Any]) -> ModelConfig:
-    """--json-model-override-args has transformers' names, which are ours but for rope's."""
+    """Applies --json-model-override-args, and refuses what the decoder cannot change.
+
+    That flag uses transformers' field names. `ModelConfig` has the same ones, except for rope.
+    """
     own = {field.name: overrides[field.name] for field in fields(config) if field.name in overrides}
     rope = overrides.get("rope_parameters") or overrides.get("rope_scaling") or {}
     fixed = config.as_transformers() | {"rope_type": "default", "type": "default"}

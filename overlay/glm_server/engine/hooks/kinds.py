@@ -15,7 +15,11 @@ from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 @dataclass(frozen=True)
 class Around:
-    """`function` is called with the original, then with its arguments, wherever it was imported."""
+    """Wraps `target`, in every module that imported it.
+
+    `function` is called as `function(original, *args, **options)`. For a method, `args` starts with
+    the instance.
+    """
 
     target: str
     function: Callable[..., Any]
@@ -29,7 +33,12 @@ class Around:
 
 @dataclass(frozen=True)
 class Instead:
-    """Rebinds a name in one module. On a CPU it may be None or unbound, which defeats `Around`."""
+    """Replaces `target` with `function`, in that one module only.
+
+    Use it where `Around` has nothing to wrap, since on a CPU sglang leaves some names None or
+    undefined, or where other modules must keep the original. With `is_given_original`, `function`
+    is called as for `Around`.
+    """
 
     target: str
     function: Callable[..., Any]

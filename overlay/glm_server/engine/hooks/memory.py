@@ -15,13 +15,21 @@ from glm_server.serving.settings import handed_over
 
 
 def gpu_memory_mib(original: Callable[[], float]) -> float:
-    """With no nvidia-smi, sglang asks CUDA, and its HTTP process keeps a context on every card."""
+    """Asks NVML for the size of the smallest card.
+
+    Without nvidia-smi, sglang would ask CUDA, which leaves the HTTP process holding a context on
+    every card.
+    """
     sizes = [gpu.usable_bytes >> 20 for gpu in visible_gpus()]
     return min(sizes) if sizes else original()
 
 
 def ram_cache_budget(original: Callable[..., int], *args: Any, **options: Any) -> int:
-    """`serve` has checked the sum. sglang gives each rank a share of what the others have left."""
+    """Lifts sglang's limit on each rank's RAM cache, since `serve` has checked the total.
+
+    sglang divides the free RAM by the number of ranks, even after other ranks have taken their
+    part, so it can refuse a cache that fits.
+    """
     return sys.maxsize if handed_over().ram_cache else original(*args, **options)
 
 
@@ -29,7 +37,8 @@ def ram_cache_budget(original: Callable[..., int], *args: Any, **options: Any) -
 def pin_ram_cache(
     original: Callable[..., None], buffer: Tensor, *args: Any, **options: Any
 ) -> None:
+    """Turns a failure to pin the RAM cache into a refusal."""
     try:
         original(buffer, *args, **options)
-    except (RuntimeError, TypeError):  # sglang raises the second while it words the first
+    except (RuntimeError, TypeError):  # sglang hits a TypeError while formatting its RuntimeError
         raise pinning_refused("--ram-cache", buffer.nbytes, "the driver refused") from None

@@ -1,4 +1,7 @@
-"""Picks the warnings that a quiet start still shows. sglang's log does not state a line's level."""
+"""Filters sglang's log: which warnings a quiet start shows, and which lines are dropped.
+
+The supervisor cannot pick out warnings itself, since sglang's log lines do not state a level.
+"""
 
 from __future__ import annotations
 
@@ -19,8 +22,8 @@ _IRRELEVANT = re.compile(
     "|Fail to set RLIMIT_NOFILE"
     "|Using fallback token IDs"
     "|DSA with TP mode is active"
-    "|to compile after serving started"  # the warm-up is there to compile them
-    "|KV cache pool is full"  # the warm-up's largest batch, in a small pool
+    "|to compile after serving started"  # the warm-up compiles them on purpose
+    "|KV cache pool is full"  # the warm-up's largest batch can fill a small pool
 )
 _UNWANTED = re.compile("the budget is not enforced|emitted invalid JSON arguments")
 _LONGEST = 500
@@ -38,7 +41,11 @@ def report_warnings() -> None:
 
 
 def drop_false_alarms() -> None:
-    """Budgets are enforced, a reply's text stays out of the log, and a refusal is no crash."""
+    """Drops three kinds of log line.
+
+    One says that thinking budgets are not enforced, but we enforce them. One would put a reply's
+    text in the log. The third is the traceback of a request that was merely refused.
+    """
     messages = logging.getLogger("sglang.srt.entrypoints.anthropic.serving")
     messages.addFilter(lambda record: not _UNWANTED.search(str(record.msg)))
     responses = logging.getLogger("sglang.srt.entrypoints.openai.serving_responses")

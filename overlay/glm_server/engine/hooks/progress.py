@@ -14,7 +14,7 @@ from glm_server.base import heartbeat
 def report_prefill(
     original: Callable[..., None], reporter: Any, batch: Any, *args: Any, **options: Any
 ) -> None:
-    """An idle server is probed all day, and that belongs in neither the log nor the metrics."""
+    """Keeps health probes, which an idle server gets all day, out of the log and the metrics."""
     if batch is None or not all(map(is_health_check_generate_req, batch.reqs)):
         original(reporter, batch, *args, **options)
 
@@ -22,6 +22,7 @@ def report_prefill(
 def note_output(
     original: Callable[..., None], sender: Any, output: Any, *args: Any, **options: Any
 ) -> None:
+    """Records that an output was sent, so that /health notices a stuck detokenizer."""
     if sender.socket is not None and isinstance(output, BatchTokenIDOutput):
         heartbeat.mark(heartbeat.SENT)
     original(sender, output, *args, **options)

@@ -1,4 +1,4 @@
-"""Enters the overlay in sglang's registries. Where it has none, `table.py` steps in."""
+"""Adds our classes to sglang's registries, then installs the hooks of `table.py`."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from glm_server.engine.model.indexer import Indexer
 
 
 def register_all(*, patched: bool) -> None:
-    """Unpatched, sglang still serves other models, and argument resolution refuses ours."""
+    """Without the patches, sglang can still serve other models, and `arguments.py` refuses ours."""
     choices.add_attention_backend_choices([ATTENTION_BACKEND])
     if patched:
         choices.DSA_INDEXERS[ATTENTION_BACKEND] = Indexer

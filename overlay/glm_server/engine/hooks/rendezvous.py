@@ -1,4 +1,4 @@
-"""Where the workers of several hosts meet. torch's own tcp:// listens on every interface."""
+"""A torch rendezvous on the cluster's address only. torch's tcp:// listens on every interface."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""With cache shards, sglang hands out pages as ever, and its pools keep fewer rows for each."""
+"""Shrinks sglang's pools for --cache-shards.
+
+sglang allocates pages as usual, but each rank stores only its own rows of each page.
+"""
 
 from __future__ import annotations
 
@@ -55,7 +58,7 @@ def create_host_buffer(original: Callable[[Any], Tensor], pool: Any) -> Tensor:
 def copy_pages(
     original: Callable[..., None], *, src_indices: Tensor, dst_indices: Tensor, **options: Any
 ) -> None:
-    """Between a card and the RAM tier, which always moves whole pages."""
+    """Copies whole pages to or from the RAM cache, mapping slots to this shard's rows."""
     if shard_count() > 1:
         rows = options["page_size"] = shard_page(shard_count())
         kept = (it[it % PAGE < rows] for it in (src_indices, dst_indices))

@@ -10,9 +10,10 @@ from glm_server.engine.model.attention import ATTENTION_BACKEND, SparseMlaBacken
 
 
 class DraftSteps:
-    """What sglang expects of a draft's backend: one backend for each step.
+    """The list of attention backends, one for each draft step, that sglang expects.
 
-    Between steps sglang advances the batch's positions and slots, which is all that differs.
+    All steps can use the same backend: they differ only in the batch's positions and slots, which
+    sglang advances.
     """
 
     needs_cpu_seq_lens = True
@@ -35,7 +36,7 @@ def create_backend(
 ) -> Any:
     def ours() -> tuple[str, Any]:
         runner = factory.draft_model_runner
-        if options.get("stamps_children"):  # asked only of a backend for several steps
+        if options.get("stamps_children"):  # sglang sets this only for a multi-step backend
             return ATTENTION_BACKEND, DraftSteps(runner, factory.speculative_num_steps)
         return ATTENTION_BACKEND, SparseMlaBackend(runner)
 
@@ -43,7 +44,7 @@ def create_backend(
 
 
 def share_embedding_and_head(original: Callable[[Any], None], worker: Any) -> None:
-    """Stock shares their `.weight`, which packed ones lack."""
+    """sglang shares these with the draft through `.weight`, which our packed matrices lack."""
     if isinstance(draft := worker.draft_runner.model, ServedDraft):
         draft.share_vocabulary(worker.target_worker.model_runner.model)
     else:

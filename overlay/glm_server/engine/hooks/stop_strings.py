@@ -15,11 +15,12 @@ def _answer_tokens(request: Any) -> int:
 
 
 def stop_only_in_answer(original: Callable[..., bool], request: Any, *args: Any) -> bool:
-    """For the two places that look for a stop string in a request's last tokens."""
+    """Skips sglang's two searches for a stop string until the answer has begun."""
     return _answer_tokens(request) > 0 and original(request, *args)
 
 
 def tail_of_answer(original: Callable[..., int], request: Any, new_tokens: int) -> int:
+    """Keeps the window of tokens that sglang searches from reaching back into the reasoning."""
     return min(original(request, new_tokens), max(_answer_tokens(request), 1))
 
 
@@ -31,7 +32,7 @@ def trim_only_answer(
     *args: Any,
     **options: Any,
 ) -> Any:
-    """Stock cuts at the first match, which may be in the reasoning."""
+    """Cuts at the stop string's first match in the answer, and never at one in the reasoning."""
     if isinstance(output, str) and finish and isinstance(stop := finish.get("matched"), str):
         reasoning, end, answer = output.partition(END_THINK)
         if stop in answer:

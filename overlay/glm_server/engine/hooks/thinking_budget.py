@@ -13,7 +13,10 @@ from glm_server.api.reply.calls import OPEN
 
 
 def add_grammar(original: Callable[..., bool], grammars: Any, request: Any) -> bool:
-    """A thinking budget is a grammar of sorts. Stock has one for all requests or for none."""
+    """Gives a request with a thinking budget a grammar object, which is what enforces it.
+
+    sglang does this only with --enable-strict-thinking, and then for every request.
+    """
     if grammars._get_request_thinking_budget(request) is None:
         return original(grammars, request)
     backend = grammars.grammar_backend
@@ -23,14 +26,17 @@ def add_grammar(original: Callable[..., bool], grammars: Any, request: Any) -> b
     is_compiling = original(grammars, request)
     if request.grammar is None:
         request.grammar = backend._make_grammar_object(None, request.require_reasoning)
-        # The backend's own has no form for a CPU.
+        # The backend's apply_vocab_mask does not support a CPU, but the grammar's does.
         request.grammar.apply_vocab_mask_fn = partial(XGrammarGrammar.apply_vocab_mask, None)
         grammars._apply_request_reasoning_config(request)
     return is_compiling
 
 
 def restrain_reasoning(original: Callable[..., None], grammars: Any, request: Any) -> None:
-    """Enforces its budget. A call within it would escape the calls' grammar, so none may start."""
+    """Turns on the token filter that enforces the budget, and bans tool calls in the reasoning.
+
+    The grammar for calls applies only after the reasoning, so an earlier call would escape it.
+    """
     original(grammars, request)
     backend = getattr(grammars.grammar_backend, "grammar_backend", None)
     if not isinstance(grammar := request.grammar, ReasonerGrammarObject):

@@ -17,7 +17,7 @@ from glm_server.model.step import LayerState
 
 
 class _Head:
-    """sglang takes a head with no `weight` for a quantized one, and asks its `quant_method`."""
+    """Our LM head. It has no `weight`, so sglang calls its `quant_method.apply` for the logits."""
 
     def __init__(self, vocabulary: VocabularyShard) -> None:
         self.vocabulary, self.quant_method = vocabulary, self

@@ -30,9 +30,11 @@ ATTENTION_BACKEND = "sm120_sparse_mla"
 class _Metadata:
     requests: Tensor  # each token's row of the slot table
     max_length: int
-    spans: Sequence[tuple[int, int]]  # none, unless it is a prefill
+    # Each request's new tokens and total length; empty except in a prefill.
+    spans: Sequence[tuple[int, int]]
     selection: Tensor | None = None
-    slots: Tensor | None = None  # of `selection`, for the layers that share it
+    # The cache slots of `selection`, reused by the layers that share it.
+    slots: Tensor | None = None
 
 
 class SparseMlaBackend(AttentionBackend):
@@ -45,7 +47,8 @@ class SparseMlaBackend(AttentionBackend):
         self.kv_cache_dtype = runner.kv_cache_dtype
         self.max_context_len = self.req_to_token_pool.req_to_token.shape[1]
         self._drafts = get_spec().speculative_num_draft_tokens or 0
-        # A chain of drafts needs no mask. With none, sglang fills one of the context's length.
+        # A chain of drafts needs no mask, but unless we supply one, sglang fills a mask as long as
+        # the context.
         self._unread_mask = maybe_create_verify_mask(
             is_draft_runner=runner.is_draft_worker,
             skip_prefill=False,
@@ -69,18 +72,18 @@ class SparseMlaBackend(AttentionBackend):
         return torch.cuda.is_available()
 
     def shared_read_ends(self, fm: Any) -> Any:
-        # Every layer reads the slot table, so the scheduler must leave it until the step is over.
+        # Every layer reads the slot table, so the scheduler must not change it during a step.
         return SharedReadEnds.UNKNOWN
 
     def init_forward_metadata(self, forward_batch: Any) -> None:
         lengths = forward_batch.seq_lens_cpu
         is_known = lengths is not None and len(lengths)
-        # Draft tokens lie past the stated lengths.
+        # `seq_lens` does not count draft tokens.
         longest = int(lengths.max()) + self._drafts if is_known else self.max_context_len
         self._set_metadata(forward_batch, min(longest, self.max_context_len))
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
-        """None is needed: a graph derives all its metadata from the runner's own static buffers."""
+        """Nothing to allocate: a graph derives its metadata from the runner's static buffers."""
 
     def get_cuda_graph_seq_len_fill_value(self) -> int:
         return 1
@@ -94,7 +97,7 @@ class SparseMlaBackend(AttentionBackend):
         self._set_metadata(forward_batch, self.max_context_len)
 
     def update_verify_buffers_to_fill_after_draft(self, spec_info: Any, cuda_graph_bs: Any) -> None:
-        """None depend on the drafts: a chain needs no mask."""
+        """Nothing to update: a chain of drafts needs no mask."""
 
     def _set_metadata(self, batch: Any, max_length: int) -> None:
         mode, requests = batch.forward_mode, batch.req_pool_indices
@@ -144,7 +147,7 @@ class SparseMlaBackend(AttentionBackend):
         positions: Tensor,
         topk: int,
     ) -> Tensor:
-        """Positions, not slots: a selection also travels to other stages, with other pools."""
+        """Returns positions, not slots, since later pipeline stages reuse them with other pools."""
         return ops().select_keys(
             queries,
             head_weights,

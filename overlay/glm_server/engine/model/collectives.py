@@ -34,7 +34,7 @@ class Ranks:
 
 
 class TensorParallelRanks(Ranks):
-    """sglang chooses among several all-reduces."""
+    """All-reduces through sglang's group coordinator, which picks among its implementations."""
 
     def __init__(self, coordinator: Any) -> None:
         super().__init__(coordinator.device_group)
@@ -45,9 +45,9 @@ class TensorParallelRanks(Ranks):
         return total
 
 
-@functools.cache  # the draft shares the model's
+@functools.cache  # the draft model reuses the target's group
 def shard_group(coordinator: Any, count: int) -> Ranks:
-    """This rank's run of `count` tensor-parallel ranks."""
+    """The `count` consecutive tensor-parallel ranks, this one among them, that shard one cache."""
     if count == coordinator.world_size:
         return Ranks(coordinator.device_group)
     first = coordinator.rank_in_group // count * count

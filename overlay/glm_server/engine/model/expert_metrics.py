@@ -1,4 +1,4 @@
-"""How the experts' slots fare, among sglang's own Prometheus metrics."""
+"""Exports the hits and misses of the experts' slots, among sglang's Prometheus metrics."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ _COUNTERS = {
 
 
 def export_traffic(ram: ExpertRam, rank: int) -> None:
-    from prometheus_client import Counter, Gauge  # only once sglang has set up their folder
+    # Imported late: sglang must first set up the folder for multiprocess metrics.
+    from prometheus_client import Counter, Gauge
 
     counters = {
         name: Counter(f"glm_server_expert_{name}", meaning, ["tp_rank"]).labels(rank)

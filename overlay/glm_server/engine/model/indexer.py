@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 
 class Indexer(nn.Module):
-    """Its parameters have the original indexer's names, so safetensors checkpoints load into it."""
+    """Its parameters are named as in sglang's indexer, so safetensors checkpoints load into it."""
 
     def __init__(
         self,
@@ -41,7 +41,7 @@ class Indexer(nn.Module):
 
         self.wq_b = linear("wq_b", q_lora_rank, index_n_heads * index_head_dim)
         self.wk = linear("wk", hidden_size, index_head_dim)
-        # Rounded to bf16, these flip top-k choices.
+        # These stay in float32, since rounding them to bf16 changes which keys are selected.
         self.weights_proj = nn.Linear(hidden_size, index_n_heads, bias=False, dtype=torch.float32)
         self.k_norm = nn.LayerNorm(index_head_dim, dtype=torch.float32)
         self.rotary_emb = get_rope(

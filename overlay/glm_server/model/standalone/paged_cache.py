@@ -14,9 +14,9 @@ from glm_server.planning.geometry import INDEX_PAGE_BYTES, PAGE, shard_page
 
 
 class PagedCache:
-    """Room for `requests` of `length` tokens, on pages in no order. `dtype` is uint8 for fp8.
+    """Room for `requests` of `length` tokens, on shuffled pages. `dtype` is uint8 for fp8.
 
-    With `buffers`, layers take turns with that many. That is for timing, and gives wrong answers.
+    With `buffers`, all layers share that many buffers. That is for timing, and gives wrong answers.
     """
 
     def __init__(
@@ -51,7 +51,7 @@ class PagedCache:
         return Step(positions, slots, requests, self.slot_table, self.slot_table.shape[1], self)
 
     def fill_at_random(self) -> None:
-        """As after a prefill, which would take far longer. Some rows repeat."""
+        """Fills the cache as a prefill would, but far faster. Some rows repeat."""
         for cache in self._latents:
             _tile(cache, samples.random_latent_cache(4096, cache.dtype, cache.device))
         for cache in self._index_keys:

@@ -23,9 +23,9 @@ def logits_of(decoder: Decoder, ids: Tensor, step: Step, wanted: slice = slice(N
 def next_token_logprobs(
     decoder: Decoder, prompts: Sequence[Sequence[int]], decoded: int = _DECODED
 ) -> list[list[float]]:
-    """Of each token after a prompt's first.
+    """The logprob of each token of each prompt, except the first.
 
-    Prompts are prefilled in chunks, but for their last `decoded` tokens, which run as a batch.
+    Prompts are prefilled in chunks. Their last `decoded` tokens run as batched decode steps.
     """
     assert decoder.head
     device, config = decoder.head.matrix.data.device, decoder.layers[0].config

@@ -1,1 +1,1 @@
-"""The sampling options that sglang gets wrong. Requests without them keep its own kernels."""
+"""The sampling options that sglang gets wrong. Other requests still use sglang's kernels."""

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from glm_server.engine.hooks.sampling.rows import on_device
 
-_ROWS_AT_ONCE = 64  # rows of probabilities, which bounds the memory for sorting them
+_ROWS_AT_ONCE = 64  # bounds the memory for sorting probabilities
 
 
 def needs_own_sampler(options: Any) -> bool:
@@ -26,7 +26,7 @@ def needs_own_sampler(options: Any) -> bool:
 
 
 class Draws:
-    """Of one step, for the `rows` of its batch that need them."""
+    """Samples one step's tokens for the `rows` of the batch that need our sampler."""
 
     def __init__(self, batch: Any, rows: Sequence[int]) -> None:
         requests, info = [batch.reqs[row] for row in rows], batch.sampling_info
@@ -37,7 +37,7 @@ class Draws:
         self._most = min(max(it.sampling_params.top_k for it in requests), info.vocab_size)
 
     def tokens(self, probabilities: Tensor, positions: Tensor) -> Tensor:
-        """Takes the whole batch, as [requests, positions, …], and returns those of `rows`."""
+        """Takes the whole batch, as [requests, positions, …], and returns the tokens of `rows`."""
         step = max(_ROWS_AT_ONCE // positions.shape[1], 1)
         parts = (it.split(step) for it in (self.rows, self._seeds, *self._filters))
         return torch.cat(
@@ -55,15 +55,16 @@ class Draws:
         best = best.double() * (torch.arange(self._most, device=ids.device) < top_k)
         sums = best.cumsum(2)
         is_kept = (sums - best < top_p * sums[..., -1:]) & (best >= min_p * best[..., :1])
-        # A race of exponential clocks. Each token's follows from the seed, the position and the
-        # token alone, so neither the batch nor a rounding elsewhere in the row changes it.
+        # Gumbel-max sampling, as the argmax of p / Exp(1). Each token's noise is a hash of the
+        # seed, the position and the token id, so it depends neither on the batch nor on rounding
+        # elsewhere in the row.
         bits = _logical_shift(_splitmix64(_splitmix64(keys)[..., None] + ids), 12)
         clocks = -((bits.double() + 0.5) / 2**52).log()
         return ids.gather(2, (best * is_kept / clocks).argmax(2, keepdim=True))[..., 0]
 
 
 def _seed_of(request: Any) -> int:
-    """Without one, its id serves, which is random and the same on every rank."""
+    """The request's seed, or else a hash of its id, which is random but equal on every rank."""
     seed = request.sampling_params.sampling_seed
     if seed is None:
         seed = int.from_bytes(hashlib.sha256(request.rid.encode()).digest()[:8])

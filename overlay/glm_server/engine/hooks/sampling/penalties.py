@@ -26,12 +26,12 @@ def is_penalized(options: Any) -> bool:
 
 @functools.cache
 def _counts(requests: int, vocabulary: int, device: torch.device) -> Tensor:
-    """With a row for each pool_row in sglang's pool of requests."""
+    """How often each request has output each token. Rows are those of sglang's request pool."""
     return torch.zeros(requests, vocabulary, dtype=torch.int32, device=device)
 
 
 class Penalties:
-    """Of one step, for the `rows` of its batch that have any."""
+    """Applies one step's penalties to the `rows` of the batch that ask for any."""
 
     def __init__(self, batch: Any, rows: Sequence[int]) -> None:
         requests, device = [batch.reqs[row] for row in rows], batch.req_pool_indices.device
@@ -55,14 +55,17 @@ class Penalties:
                     self._restart(pool_row, request.output_ids)
 
     def _restart(self, pool_row: Tensor, output: Sequence[int]) -> None:
-        """For a prefill. After a retraction, the request has output already."""
+        """Resets a request's counts at its prefill. A retracted request has output already."""
         self._counts.index_fill_(0, pool_row, 0)
         if output:
             tokens = on_device(list(output), torch.int64, pool_row.device)[None]
             self._add(pool_row, tokens, torch.ones_like(tokens))
 
     def apply(self, logits: Tensor, drafts: Tensor | None) -> None:
-        """`logits` is [requests, positions, vocabulary]. Position n follows n of the `drafts`."""
+        """`logits` is [requests, positions, vocabulary].
+
+        At position n, the first n `drafts` count as output too.
+        """
         own, width = logits[self._rows], logits.shape[1]
         counts = self._counts[self._pool_rows][:, None].repeat(1, width, 1)
         if drafts is not None:
@@ -80,7 +83,7 @@ class Penalties:
         logits[self._rows] = own
 
     def count(self, tokens: Tensor, is_kept: Tensor) -> None:
-        """Both are [requests, positions], for the whole batch."""
+        """Counts the kept tokens. Both arguments are [requests, positions], for the whole batch."""
         self._add(self._pool_rows, tokens[self._rows].long(), is_kept[self._rows])
 
     def _add(self, pool_rows: Tensor, tokens: Tensor, amounts: Tensor) -> None:

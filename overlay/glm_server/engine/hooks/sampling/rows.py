@@ -9,6 +9,6 @@ from torch import Tensor
 
 
 def on_device(values: Sequence, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """From pinned memory, since a plain copy would wait for the step that is running."""
+    """Copies through pinned memory, since a plain copy would wait for the running step."""
     staged = torch.tensor(values, dtype=dtype, pin_memory=device.type == "cuda")
     return staged.to(device, non_blocking=True)

@@ -1,7 +1,7 @@
-"""Gives a seeded prompt's last page a step of its own.
+"""Prefills a seeded prompt's last page in a step of its own, so that the reply is repeatable.
 
-A repeat finds all the pages before it in the prefix cache. The last is then computed by the same
-kernels in both runs, and so rounds alike.
+A repeat of the request finds all earlier pages in the prefix cache, and prefills only the last.
+Doing the same in the first run gives both the same kernels, and so the same rounding.
 """
 
 from __future__ import annotations
@@ -15,7 +15,8 @@ from glm_server.planning.geometry import PAGE
 def add_prompt(
     original: Callable[..., Any], adder: Any, request: Any, has_chunked_req: bool, **options: Any
 ) -> Any:
-    if not (adder.can_run_list or has_chunked_req):  # only one prompt at a time may be unfinished
+    # sglang allows only one partly prefilled prompt at a time.
+    if not (adder.can_run_list or has_chunked_req):
         _end_chunk_at_last_page(adder, request, request.prefix_len + request.host_hit_length)
     return original(adder, request, has_chunked_req, **options)
 

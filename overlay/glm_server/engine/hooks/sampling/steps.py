@@ -1,4 +1,7 @@
-"""Puts our penalties and draws into sglang's steps, and marks tokens that came from NaN."""
+"""Hooks our penalties and sampler into sglang's steps, and fails requests whose logits are NaN.
+
+A token that was sampled from NaN is replaced by a marker: the id just past the vocabulary.
+"""
 
 from __future__ import annotations
 
@@ -39,7 +42,8 @@ class _StepSampling:
         if not (self.draws or self._info.is_any_greedy):
             return None
         tokens = torch.full_like(positions, -1, dtype=torch.int64)
-        if self._info.is_any_greedy:  # among sampled requests, sglang would break ties at random
+        # In a batch that also samples, sglang would break a greedy request's ties at random.
+        if self._info.is_any_greedy:
             tokens = probabilities.argmax(2).where(self._info.top_ks[:, None] == 1, -1)
         if self.draws:
             tokens[self.draws.rows] = self.draws.tokens(probabilities, positions)
@@ -51,30 +55,35 @@ _verifying: ContextVar[tuple[_StepSampling, Tensor] | None] = ContextVar("verify
 
 @functools.cache
 def _uses_own_sampling() -> bool:
-    """Plain `sglang serve` may draft in other ways than --mtp does, and keeps its own sampling."""
+    """False if plain `sglang serve` drafts in another way than --mtp.
+
+    sglang's own sampling then stays in place.
+    """
     drafting = get_spec().speculative_algorithm, get_spec().speculative_eagle_topk
     return drafting[0] is None or drafting == ("EAGLE", 1)
 
 
 def disable_penalizers(original: Callable[..., None], *args: Any, **options: Any) -> None:
-    """sglang's lag by a token or more, and forget the output at a retraction."""
+    """sglang's penalizers lag by a token or more, and forget the output at a retraction."""
     original(*args, **(options | {"penalizers": set()} if _uses_own_sampling() else options))
 
 
 def prepare_step(
     original: Callable[..., Any], worker: Any, batch: Any, *args: Any, **options: Any
 ) -> Any:
+    """Runs before each forward pass, and attaches our sampling state to the batch."""
     heartbeat.beat()  # a graph's replay runs none of the decoder's Python
     if batch is not None and worker.pp_group.is_last_rank and _uses_own_sampling():
-        # Sampling may be put off until the step before has been processed.
+        # Build this now: sglang may delay sampling until it has processed the previous step.
         batch.sampling_info.step = _StepSampling(batch)
     if batch is not None and not isinstance(worker.model_runner.model, ServedDecoder):
-        # sglang's own embedding would fail on the mark of a NaN.
+        # sglang's own embedding would fail on the NaN marker, which is past the vocabulary.
         batch.input_ids = batch.input_ids.clamp(max=batch.sampling_info.vocab_size - 1)
     return original(worker, batch, *args, **options)
 
 
 def sample(original: Callable[..., Tensor], runner: Any, output: Any, forward_batch: Any) -> Tensor:
+    """Applies the penalties before sglang samples, and marks the tokens that came from NaN."""
     if (step := getattr(forward_batch.sampling_info, "step", None)) is None:
         return original(runner, output, forward_batch)
     logits = output.next_token_logits
@@ -95,6 +104,7 @@ def draw(
     positions: Tensor,
     *rest: Any,
 ) -> Any:
+    """Replaces sglang's sampled tokens with ours, in the rows that need our sampler."""
     step = getattr(info, "step", None)
     ours = step.choose(probs[:, None], positions[:, None]) if step else None
     tokens, capture = original(sampler, probs, info, positions, *rest)
@@ -106,6 +116,7 @@ def draw(
 def verify(
     original: Callable[..., Any], drafted: Any, batch: Any, output: Any, *args: Any, **options: Any
 ) -> Any:
+    """Does for a step that verifies drafts what `sample` does for an ordinary one."""
     if not _uses_own_sampling() or batch.forward_mode.is_idle():
         return original(drafted, batch, output, *args, **options)
     step, shape = _StepSampling(batch), (-1, drafted.draft_token_num)
@@ -126,8 +137,9 @@ def verify(
 def verifying_softmax(
     original: Callable[..., Tensor], logits: Tensor, temperatures: Tensor
 ) -> Tensor:
-    """A token that we choose gets all of the probability, so a draft stays only if it is that."""
-    # A grammar can rule out every token, and a verify step masks after it has sanitized.
+    """Puts all probability on the token that we sampled, so only an equal draft is accepted."""
+    # Sanitize again: a verify step applies the grammar's mask after sglang has sanitized the
+    # logits, and a grammar can rule out every token.
     sanitize_nan_logits(logits)
     probabilities = original(logits, temperatures=temperatures)
     if verifying := _verifying.get():
@@ -142,12 +154,12 @@ def verifying_softmax(
 def score_drafts(
     original: Callable[..., None], batch: Any, output: Any, tokens: Tensor, **options: Any
 ) -> None:
-    """The mark of a NaN has no logit to look up."""
+    """Clamps the NaN marker, which has no logit, before sglang looks up the tokens' logprobs."""
     original(batch, output, tokens.clamp(max=output.next_token_logits.shape[1] - 1), **options)
 
 
 def fail_on_nan(original: Callable[..., bool], request: Any, *args: Any) -> bool:
-    """Such a token is marked by an id past the vocabulary. sglang would call that a stop."""
+    """Fails a request that got the NaN marker. sglang would report an ordinary stop."""
     if is_marked := original(request, *args):
         request.finished_reason = FINISH_ABORT(_NOT_A_NUMBER, HTTPStatus.INTERNAL_SERVER_ERROR)
     return is_marked
