@@ -80,7 +80,8 @@ def test_a_plan_for_a_team_shows_its_alternatives(hollow, conversations, cache):
     assert chosen["conversations"] >= conversations > facts["alternatives"][0]["conversations"]
     assert chosen["collectives_per_token"] == 4 * 78 + 2
     assert ("fp8" in facts["reason"]) == (cache != "auto")
-    assert facts["reason"] in run_cli(*command).stdout
+    text = run_cli(*command).stdout
+    assert facts["reason"] in text and "TP  PP  Shards  Cache" in text
 
 
 @pytest.mark.parametrize(
@@ -133,7 +134,8 @@ def test_inspect(hollow):
     assert (facts["tensor_count"], round(facts["tensor_bytes"] / 1e9)) == (1809, 238)
     assert facts["config"]["indexer_types"].count("full") == 21
     assert facts["types"]["ffn_down_exps"] == {"IQ3_XXS": 71, "IQ4_XS": 4, "Q3_K": 1}
-    assert "GLM-5.2 or 5.3" in run_cli("inspect", hollow).stdout
+    text = run_cli("inspect", hollow).stdout
+    assert "GLM-5.2 or 5.3" in text and "\nShards  " in text
 
 
 def test_an_fp8_cache_is_charged_its_scaled_row(planned):
