@@ -125,11 +125,20 @@ def test_an_unpatched_sglang_names_the_command(resolve, monkeypatch, capsys):
 
 @pytest.mark.parametrize("kind", ["Around", "Instead"])
 def test_a_hook_whose_target_has_gone_stops_the_process(sglang_plugin, monkeypatch, kind):
-    from glm_server.engine import plugin, registration
-    from glm_server.engine.hooks import table
+    from glm_server.engine import plugin
+    from glm_server.engine.hooks import kinds, registries
 
-    hook = getattr(table, kind)("sglang.srt.utils.moved_away", print)
-    monkeypatch.setattr(registration, "register_all", lambda patched: hook.install())
+    hook = getattr(kinds, kind)("sglang.srt.utils.moved_away", print)
+    monkeypatch.setattr(registries, "register_all", lambda patched: hook.install())
     with pytest.raises(SystemExit, match="plugin failed"):
         plugin.register()
-    table.HookRegistry._hooks.pop(hook.target, None)
+    kinds.HookRegistry._hooks.pop(hook.target, None)
+
+
+def test_no_target_is_wrapped_twice(sglang_plugin):
+    """sglang would skip the second hook, and say nothing."""
+    from glm_server.engine.hooks.kinds import Around
+    from glm_server.engine.hooks.table import HOOKS
+
+    targets = [hook.target for hooks in HOOKS.values() for hook in hooks if type(hook) is Around]
+    assert len(targets) == len(set(targets))

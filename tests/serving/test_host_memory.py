@@ -18,7 +18,7 @@ def plan(hollow):
 
 
 @pytest.mark.parametrize(
-    ("ram", "tier", "memlock", "status", "phrase"),
+    ("ram", "ram_cache", "memlock", "status", "phrase"),
     [
         (Ram(128 * GIB, 120 * GIB), 0, -1, None, None),
         (Ram(128 * GIB, 120 * GIB), 0, 8 << 20, None, None),  # CUDA pins past this limit
@@ -27,24 +27,24 @@ def plan(hollow):
         (Ram(128 * GIB, 20 * GIB), 0, -1, 75, "would fit"),
     ],
 )
-def test_what_is_pinned_must_have_room(plan, monkeypatch, ram, tier, memlock, status, phrase):
+def test_what_is_pinned_must_have_room(plan, monkeypatch, ram, ram_cache, memlock, status, phrase):
     monkeypatch.setattr(host_memory, "usable_ram", lambda: ram)
     monkeypatch.setattr(resource, "getrlimit", lambda _: (0, memlock))
     if status is None:
-        assert host_memory.check_room(plan, tier) is None
+        assert host_memory.check_pinned_ram(plan, ram_cache) is None
         return
     with pytest.raises(Refusal, match=phrase) as refusal:
-        host_memory.check_room(plan, tier)
+        host_memory.check_pinned_ram(plan, ram_cache)
     assert refusal.value.exit_status == status
 
 
 def test_no_rank_checks_the_ram_cache_against_what_its_peers_left(sglang_plugin, monkeypatch):
     from sglang.srt.mem_cache.pool_host import base
 
-    from glm_server.engine.hooks import machine
+    from glm_server.engine.hooks import memory
 
     assert base.host_memory_budget_bytes() < usable_ram().total
-    monkeypatch.setattr(machine, "handed_over", lambda: Settings(ram_cache="1GiB"))
+    monkeypatch.setattr(memory, "handed_over", lambda: Settings(ram_cache="1GiB"))
     assert base.host_memory_budget_bytes() > usable_ram().total
 
 

@@ -21,8 +21,8 @@ class Refusal(Exception):
         return f"{self.subject}: {self.cause}\n  fix: {self.remedy}"
 
 
-class PassingRefusal(Refusal):
-    """One that may pass by itself, so that a service manager should try again."""
+class TransientRefusal(Refusal):
+    """A refusal whose cause may go away by itself, so a service manager should try again."""
 
     exit_status = 75
 

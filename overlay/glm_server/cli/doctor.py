@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import typer
 
 from glm_server.cli import options
-from glm_server.diagnostics.doctor.examination import examine
+from glm_server.diagnostics.doctor.checks import run_checks
 from glm_server.diagnostics.finding import Finding
 from glm_server.machine.service import adopt_gpu_variables
 
@@ -17,11 +17,11 @@ from glm_server.machine.service import adopt_gpu_variables
 def doctor(as_json: options.AsJson = False) -> None:
     """Check this host. Each failure names its remedy, and makes the exit status 1."""
     adopt_gpu_variables()
-    raise typer.Exit(report(examine(), as_json))
+    raise typer.Exit(report(run_checks(), as_json))
 
 
 def report(findings: Iterable[Finding], as_json: bool) -> int:
-    """Prints each as it comes. Returns the exit status."""
+    """Prints each finding as it arrives, or all at the end as JSON. Returns the exit status."""
     seen = []
     for finding in findings:
         seen.append(finding)

@@ -7,16 +7,7 @@ from typing import Any
 from glm_server.planning.alternatives import alternatives_to, bytes_read, collectives, reason_for
 from glm_server.planning.plan import Plan
 
-_HEADINGS = (
-    "TP",
-    "PP",
-    "ShardedAttention",
-    "Cache",
-    "Tokens",
-    "Conversations",
-    "GB read",
-    "Collectives",
-)
+_HEADINGS = "TP", "PP", "Shards", "Cache", "Tokens", "Conversations", "GB read", "Collectives"
 
 
 def facts_of(plan: Plan) -> dict[str, Any]:
@@ -26,7 +17,7 @@ def facts_of(plan: Plan) -> dict[str, Any]:
             "tp": other.tp,
             "pp": other.pp,
             "cache_shards": other.shards,
-            "kv_cache_dtype": "fp8_e4m3" if other.load.fp8_cache else "auto",
+            "kv_cache_dtype": other.workload.kv_cache_dtype,
             "max_tokens": other.max_tokens,
             "conversations": other.context_tokens // plan.context,
             "bytes_read_per_token": bytes_read(other, plan.context),

@@ -31,8 +31,8 @@ def _refusing_arguments() -> Iterator[None]:
 
 def main() -> None:
     supervisor = psutil.Process().parent()
-    # Workers inherit this, so that a SIGTERM to every process drains rather than cuts streams.
-    # The HTTP server installs its own handler.
+    # Workers inherit SIG_IGN, so a SIGTERM to every process lets open replies finish. The HTTP
+    # server installs its own handler.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(CUT_REPLIES_SIGNAL, signal.SIG_IGN)
     raise_descriptor_limit()
@@ -56,12 +56,12 @@ def main() -> None:
         with exit_on_refusal(), _refusing_arguments():
             server_args = prepare_server_args(sys.argv[1:])
             protect(server_args, Access.take_over())
-            if (rehearsal := os.environ.get(DRY_RUN_VARIABLE)) != ONLY_PARSE:
+            if (dry_run := os.environ.get(DRY_RUN_VARIABLE)) != ONLY_PARSE:
                 server_args.resolve_once()
                 server_args.check_server_args()
         gc.freeze()
         gc.enable()
-        if not rehearsal:
+        if not dry_run:
             report_progress("Starting the workers")
             run_server(server_args)
     finally:

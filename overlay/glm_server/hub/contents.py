@@ -9,18 +9,20 @@ from pathlib import Path
 from typing import Literal
 
 from glm_server.base.errors import Refusal
+from glm_server.hub.names import CHECKPOINT_SUFFIXES
 from glm_server.hub.store import locked, records, store_folder
 
 _REVISION = "[0-9a-f]" * 40
-_PULLED = (".gguf", ".safetensors", ".json", ".jinja", ".model", ".txt", ".part")
+_PULLED = (".gguf", *CHECKPOINT_SUFFIXES, ".part")
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredModel:
     name: str
     repo: str
     revision: str
-    state: Literal["whole", "partial", "leftover"]  # the last is of a revision that none pins
+    # A leftover belongs to a revision that no record pins.
+    state: Literal["whole", "partial", "leftover"]
     files: Sequence[Path]
     record: Path | None = None
 
@@ -29,23 +31,23 @@ class Stored:
         return sum(file.stat().st_size for file in self.files)
 
     def is_read_by(self, command_line: str) -> bool:
-        """A server names a GGUF's first shard, or the folder of a checkpoint."""
+        """Whether the command line names this GGUF's first shard, or this checkpoint's folder."""
         folders = {file.parent for file in self.files if file.suffix == ".safetensors"}
         paths = {it for path in (*self.files, *folders) for it in (path, path.resolve())}
         return any(f"{path}{end}" in f"{command_line} " for path in paths for end in " '\n")
 
 
-def contents() -> list[Stored]:
+def contents() -> list[StoredModel]:
     pinned = list(_pinned())
     return [*pinned, *_leftovers({file for each in pinned for file in each.files})]
 
 
-def remove(stored: Stored) -> None:
+def remove(stored: StoredModel) -> None:
     try:
         with locked(stored.repo):
             for file in stored.files:
                 file.unlink()
-                with contextlib.suppress(OSError):  # it ends at the first that holds more
+                with contextlib.suppress(OSError):  # stops at the first folder that is not empty
                     for folder in file.parents[: len(file.relative_to(store_folder()).parts) - 3]:
                         folder.rmdir()
             if stored.record:  # last, so that an interrupted removal is still listed
@@ -55,10 +57,10 @@ def remove(stored: Stored) -> None:
         raise Refusal(stored.name, f"cannot be removed: {error.strerror}", remedy) from None
 
 
-def _pinned() -> Iterator[Stored]:
+def _pinned() -> Iterator[StoredModel]:
     for record in records():
         paths = (record.folder / f"{path}{end}" for path in record.files for end in ("", ".part"))
-        yield Stored(
+        yield StoredModel(
             f"{record.repo}:{record.quant}",
             record.repo,
             record.revision,
@@ -68,9 +70,9 @@ def _pinned() -> Iterator[Stored]:
         )
 
 
-def _leftovers(pinned: set[Path]) -> Iterator[Stored]:
+def _leftovers(pinned: set[Path]) -> Iterator[StoredModel]:
     for folder in sorted(store_folder().glob(f"*/*/{_REVISION}/")):
         repo = str(folder.parent.relative_to(store_folder()))
         files = (path for path in folder.rglob("*") if path.suffix.lower() in _PULLED)
         if left := [path for path in files if path.is_file() and path not in pinned]:
-            yield Stored(f"{repo}@{folder.name[:12]}", repo, folder.name, "leftover", left)
+            yield StoredModel(f"{repo}@{folder.name[:12]}", repo, folder.name, "leftover", left)

@@ -14,17 +14,23 @@ import httpx
 from huggingface_hub import HfApi, errors, get_session, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
-from glm_server.base.errors import PassingRefusal, Refusal
+from glm_server.base.errors import Refusal, TransientRefusal
 from glm_server.checkpoint.header import Header, parse_header
 from glm_server.checkpoint.parts import CutFile, cut_files
 from glm_server.checkpoint.safetensors import CONFIG, SafetensorsModel, parse_safetensors
 from glm_server.checkpoint.split_files import GgufSet, join_headers, shard_names
-from glm_server.hub.names import SAFETENSORS, HubName, holds, label_of, quants_among
+from glm_server.hub.names import (
+    CHECKPOINT_SUFFIXES,
+    SAFETENSORS,
+    HubName,
+    holds,
+    label_of,
+    quants_among,
+)
 
-RETRY_SECONDS = (0.2, 1, 3, 10, 30)  # the count starts again whenever bytes arrive
+RETRY_SECONDS = (0.2, 1, 3, 10, 30)  # waits between retries; they start over whenever bytes arrive
 _TIMEOUT = 60
 _LONGEST_RANGE = 8 << 30  # the Hub's CDN refuses a plain GET of a file past 50 GB
-_BESIDE_A_CHECKPOINT = (".safetensors", ".json", ".jinja", ".model", ".txt")
 
 
 @dataclass(frozen=True)
@@ -58,7 +64,7 @@ class Repository:
     def quants(self) -> dict[str, list[str]]:
         """The files of each quant."""
         quants = {name: shard_names(first) for name, first in quants_among(self.files).items()}
-        checkpoint = [p for p in self.files if "/" not in p and p.endswith(_BESIDE_A_CHECKPOINT)]
+        checkpoint = [p for p in self.files if "/" not in p and p.endswith(CHECKPOINT_SUFFIXES)]
         if CONFIG in checkpoint and any(path.endswith(".safetensors") for path in checkpoint):
             quants[SAFETENSORS] = checkpoint
         if not quants and not cut_files(self.files):
@@ -78,7 +84,7 @@ class Repository:
         return matches[0]
 
     def quant_at(self, path: str) -> str:
-        """The one that a link's file belongs to, or that its folder holds."""
+        """The quant that the file `path` belongs to, or that the folder `path` holds."""
         quants = self.quants()
         found = [name for name, files in quants.items() if holds(files, path)]
         for file in () if found else cut_files(self.files):
@@ -119,7 +125,10 @@ class Repository:
         return b"".join(self.stream(path, offset, offset + count))
 
     def stream(self, path: str, start: int, stop: int) -> Iterator[bytes]:
-        """Bytes `start` to `stop`, through dropped connections and busy servers."""
+        """Yields bytes `start` to `stop`.
+
+        It retries after a dropped connection or a busy server.
+        """
         waits = iter(RETRY_SECONDS)
         with _explained(f"{self.id}/{path}"):
             while start < stop:
@@ -128,7 +137,7 @@ class Repository:
                         start, waits = start + len(block), iter(RETRY_SECONDS)
                         yield block
                 except httpx.HTTPError as error:
-                    if not _may_pass(error) or (wait := next(waits, None)) is None:
+                    if not _is_transient(error) or (wait := next(waits, None)) is None:
                         raise
                     time.sleep(wait)
 
@@ -148,7 +157,7 @@ class Repository:
         raise httpx.ReadError("the reply ended early")
 
 
-def _may_pass(error: Exception) -> bool:
+def _is_transient(error: Exception) -> bool:
     if isinstance(error, errors.HfHubHTTPError):
         return error.response.status_code in (408, 429) or error.response.status_code >= 500
     return isinstance(error, httpx.TransportError)
@@ -172,6 +181,8 @@ def _explained(subject: str) -> Iterator[None]:
         raise Refusal(subject, "not downloaded yet", "unset HF_HUB_OFFLINE") from None
     except (httpx.HTTPError, errors.HFValidationError) as error:
         cause = f"the request to the Hub failed: {str(error).strip().partition(chr(10))[0]}"
-        if _may_pass(error):
-            raise PassingRefusal(subject, cause, "check the network, and run this again") from None
+        if _is_transient(error):
+            raise TransientRefusal(
+                subject, cause, "check the network, and run this again"
+            ) from None
         raise Refusal(subject, cause, f"check the name; if it is right, {log_in}") from None

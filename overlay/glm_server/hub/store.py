@@ -17,7 +17,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from glm_server.base.environment import cache_folder
-from glm_server.base.errors import PassingRefusal, Refusal
+from glm_server.base.errors import Refusal, TransientRefusal
 from glm_server.hub.names import SAFETENSORS, HubName
 
 _VERSION = 1
@@ -61,7 +61,7 @@ def find_record(name: HubName) -> Record | None:
 
 
 def records(repo: str = "*/*") -> list[Record]:
-    """Other programs may keep JSON there too."""
+    """The store's records. It skips other JSON files, which other programs may keep there."""
     paths = sorted(store_folder().glob(f"{repo}/*.json"))
     return [it for it in map(_read, filter(_looks_like_a_record, paths)) if it]
 
@@ -94,7 +94,7 @@ def locked(repo: str) -> Iterator[None]:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             cause = "another pull of this repository is running"
-            raise PassingRefusal(repo, cause, "wait for it") from None
+            raise TransientRefusal(repo, cause, "wait for it") from None
         yield
 
 

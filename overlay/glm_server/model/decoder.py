@@ -19,7 +19,7 @@ from glm_server.model.step import LayerState, Step
 
 @dataclass(frozen=True)
 class VocabularyShard:
-    """A rank's rows of the embedding or the head. Those past the last token are zeros."""
+    """A rank's rows of the embedding or the head. Rows past the vocabulary's end are zeros."""
 
     ops: Ops
     ranks: Collectives
@@ -32,7 +32,7 @@ class VocabularyShard:
         return self.ranks.all_reduce(self.ops.embed(rows, self.matrix, self.dtype))
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Of this rank's tokens."""
+        """The logits of this rank's part of the vocabulary."""
         return self.ops.linear(hidden, (self.matrix,))
 
 
@@ -49,15 +49,15 @@ class Decoder:
     overlaps_prefill: bool
     expert_ram: ExpertRam | None
 
-    def begin(self, ids: Tensor) -> LayerState:
+    def embed(self, ids: Tensor) -> LayerState:
         assert self.embedding
         return LayerState(self.embedding.embed(ids))
 
     def __call__(self, state: LayerState, step: Step) -> LayerState:
         ranks, topk = self.layers[0].ranks, self.layers[0].config.index_topk
-        step = self.layers[0].prepared(step)
+        step = self.layers[0].with_shard_rows(step)
         if self.expert_ram:
-            self.expert_ram.begin(step)
+            self.expert_ram.start_step(step)
         if self.overlaps_prefill and is_worth_halving(step, ranks, topk):
             parts = [half for layer in self.layers for half in (layer.attend, layer.mlp)]
             return run_in_halves(parts, state, step, ranks)
@@ -65,15 +65,19 @@ class Decoder:
             state = layer(state, step)
         return state
 
-    def finish(self, state: LayerState) -> Tensor:
-        """What the head and the NextN block read."""
+    def final_norm(self, state: LayerState) -> Tensor:
+        """The final hidden states, which the head and the NextN block read."""
         assert self.norm is not None
         return self.ops.add_norm(state.hidden, state.residual, self.norm, self.eps)[0]
 
 
 @dataclass(frozen=True)
 class NextN:
-    """Drafts the token after next, from the next one's embedding and the state that chose it."""
+    """The MTP block.
+
+    From a token's embedding and the hidden state that predicted that token, it drafts the following
+    one.
+    """
 
     layer: Layer
     embedding_norm: Tensor
@@ -86,5 +90,5 @@ class NextN:
         halves = (embedded, self.embedding_norm), (hidden, self.hidden_norm)
         joined = torch.cat([ops.add_norm(x, None, weight, eps)[0] for x, weight in halves], dim=1)
         state = LayerState(ops.linear(joined, (self.projection,)))
-        state = self.layer(state, self.layer.prepared(step))
+        state = self.layer(state, self.layer.with_shard_rows(step))
         return ops.add_norm(state.hidden, state.residual, self.norm, eps)[0]

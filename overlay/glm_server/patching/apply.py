@@ -35,7 +35,9 @@ def set_patched(wanted: bool) -> list[Path]:
             path = root / hunk.file
             text = texts.get(path) or _read(path)
             if _is_applied(hunk, text) != wanted:
-                old, new = (hunk.stock, hunk.patched) if wanted else (hunk.patched, hunk.stock)
+                old, new = (
+                    (hunk.original, hunk.patched) if wanted else (hunk.patched, hunk.original)
+                )
                 texts[path] = text.replace(old, new)
         _replace_files(texts)
     return list(texts)
@@ -61,14 +63,15 @@ def _read(path: Path) -> str:
 def _is_applied(hunk: Hunk, text: str) -> bool:
     if text.count(hunk.patched) == 1:
         return True
-    if text.count(hunk.stock) == 1:
+    if text.count(hunk.original) == 1:
         return False
     raise _reinstall(hunk.file, f"was edited where the patch {hunk.patch} goes")
 
 
 def _replace_files(texts: dict[Path, str]) -> None:
-    # Renamed into place, because uv hard-links installed files to its cache. If the renames are
-    # cut short, every file is whole, the plugin refuses to start, and another run finishes.
+    # Write new files and rename them into place, because uv hard-links installed files to its
+    # cache. If that is interrupted, no file is half written, the server refuses to start, and
+    # another run finishes the job.
     staged = {path: path.with_name(f".{path.name}.glm-server") for path in texts}
     try:
         for path, text in texts.items():

@@ -12,7 +12,7 @@ from glm_server.planning.budget import Workload
 from glm_server.planning.partition import MOST_UNEVEN_RANKS, heads_of_rank
 
 _ONLY_GGUF = "works only in glm-server's own decoder, which serves GGUF files"
-_SCALE_BLOCK = 128  # of FP8 checkpoints, and what the NVFP4 kernels need
+_SCALE_BLOCK = 128  # the block size of FP8 checkpoints; the NVFP4 kernels need it too
 
 
 def why_not_split(model: Model, tp: int) -> str | None:
@@ -68,16 +68,16 @@ def check_drafting(model: Model, tp: int, pp: int) -> None:
         check_split(replace(model, skipped={}), tp)
 
 
-def check_offload(model: Model, load: Workload) -> None:
-    slots, experts = load.expert_slots or 0, model.config.n_routed_experts
-    if slots and not load.expert_ram:
+def check_offload(model: Model, workload: Workload) -> None:
+    slots, experts = workload.expert_slots or 0, model.config.n_routed_experts
+    if slots and not workload.expert_ram:
         raise Refusal("--expert-slots", "is for experts in RAM", "give --expert-ram too")
     if slots > experts:
         cause = f"a layer has only {experts} experts"
         raise Refusal(f"--expert-slots {slots}", cause, f"give at most {experts}")
-    if load.expert_ram and not isinstance(model, GgufModel):
+    if workload.expert_ram and not isinstance(model, GgufModel):
         raise Refusal("--expert-ram", _ONLY_GGUF, "leave it out, or serve a GGUF")
-    if load.expert_ram and ((load.pp or 1) > 1 or load.hosts > 1):
+    if workload.expert_ram and ((workload.pp or 1) > 1 or workload.hosts > 1):
         cause = "works on one host, with tensor parallelism alone"
         raise Refusal("--expert-ram", cause, "leave out --pp and --hosts")
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-import sys
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from glm_server.base.installation import module_command
 from glm_server.checkpoint.model import GgufModel
 from glm_server.checkpoint.quant_types import round_up
 from glm_server.machine import interconnect, pcie
@@ -16,13 +16,13 @@ from glm_server.planning.geometry import PAGE, SPARE_TOKENS
 from glm_server.planning.plan import Plan
 from glm_server.serving.address import Address
 from glm_server.serving.cluster import RENDEZVOUS_SCHEME, Cluster
-from glm_server.serving.ram_cache import tier_flags, tier_tokens
+from glm_server.serving.ram_cache import ram_cache_flags, ram_cache_tokens
 from glm_server.serving.scratch import scratch_environment
 from glm_server.serving.settings import Settings
 from glm_server.serving.warm_up import WarmUp
 
 REPLY_PARSER = "glm5"
-# A CPU pool is zeroed RAM, and no CPU fills a larger one.
+# A CPU's pool takes real RAM at once, and a CPU is too slow to fill a longer context.
 _CPU_CONTEXT = 65_536
 # The user's flags come later, and so override these.
 _SERVICE_FLAGS = (
@@ -31,15 +31,17 @@ _SERVICE_FLAGS = (
     f"--tool-call-parser={REPLY_PARSER}",
     "--constrained-json-max-whitespace-cnt=32",  # or a model can pad its JSON without end
     "--max-queued-requests=1024",
-    # It would repeat our own line for each request, with whatever a client put into its URL.
+    # Turn off uvicorn's access log. It repeats our own line for each request, and shows whatever a
+    # client put in the URL.
     *("--uvicorn-access-log-exclude-prefixes", "/"),
     "--enable-cache-report",
     "--enable-metrics",
     "--sleep-on-idle",
-    "--skip-server-warmup",  # it has no key; the supervisor's first generation does its work
+    "--skip-server-warmup",  # sglang's warm-up has no API key; the supervisor sends ours instead
 )
 _UNUSED_COMPILERS_OFF = {
-    "TORCHDYNAMO_DISABLE": "1",  # it would stall every stream at the first repetition penalty
+    # Compiling would stall all requests at the first repetition penalty.
+    "TORCHDYNAMO_DISABLE": "1",
     "SGLANG_ENABLE_JIT_DEEPGEMM": "0",  # our decoder calls none of its kernels
 }
 
@@ -55,57 +57,57 @@ class Launch:
 
     @property
     def context(self) -> int:
-        load = self.plan.load
-        return load.context or (
-            min(self.plan.context, _CPU_CONTEXT) if load.on_cpu else self.plan.context
+        workload = self.plan.workload
+        return workload.context or (
+            min(self.plan.context, _CPU_CONTEXT) if workload.on_cpu else self.plan.context
         )
 
     @property
     def pool_tokens(self) -> int | None:
-        """None leaves it to sglang, when a plan that does not fit was forced."""
-        load = self.plan.load
-        wanted = self.context * load.conversations
-        usable = max(wanted, _CPU_CONTEXT if load.on_cpu else self.context * load.requests)
+        """The size of the cache pool. None, when --force overrode the plan, lets sglang choose."""
+        workload = self.plan.workload
+        wanted = self.context * workload.conversations
+        usable = max(wanted, _CPU_CONTEXT if workload.on_cpu else self.context * workload.requests)
         pool = min(self.plan.max_tokens, round_up(usable + SPARE_TOKENS, PAGE))
         return pool if self.plan.fits else None
 
     @property
-    def tier_tokens(self) -> int:
+    def ram_cache_tokens(self) -> int:
         size = self.settings.ram_cache_bytes
-        return size and tier_tokens(self.plan, self.pool_tokens or self.context, size)
+        return size and ram_cache_tokens(self.plan, self.pool_tokens or self.context, size)
 
     @property
     def warm_up(self) -> WarmUp:
-        load, topk = self.plan.load, self.plan.model.config.index_topk
-        return WarmUp(load.prefill_chunk, load.requests, topk, compiles=not load.on_cpu)
+        workload, topk = self.plan.workload, self.plan.model.config.index_topk
+        return WarmUp(workload.prefill_chunk, workload.requests, topk, compiles=not workload.on_cpu)
 
     @property
     def _rendezvous(self) -> str:
         return f"{self.cluster.addresses[0]}:{self.cluster.port + 1}"
 
     def command(self) -> list[str]:
-        plan, load, model = self.plan, self.plan.load, self.plan.model
-        # Should more be in use than planned, sglang shrinks the pool to keep this much free.
+        plan, workload, model = self.plan, self.plan.workload, self.plan.model
+        # If more memory is in use than planned, sglang shrinks the pool to keep this fraction free.
         kept_free = max(stage.workspace / stage.memory for stage in plan.stages)
         flags = {
             "model-path": model.files[0] if isinstance(model, GgufModel) else model.folder,
             "host": self.address.ip,
             "port": self.address.port,
-            "device": "cpu" if load.on_cpu else "cuda",
+            "device": workload.device,
             "tp-size": plan.tp,
             "pp-size": plan.pp,
-            "dtype": "float32" if load.float32 else "bfloat16",
+            "dtype": workload.dtype,
             "kv-cache-dtype": _cache_type(plan),
             "context-length": self.context,
             "max-total-tokens": self.pool_tokens,
-            "max-running-requests": load.requests,
-            "chunked-prefill-size": load.prefill_chunk,
-            "max-prefill-tokens": load.prefill_chunk,
+            "max-running-requests": workload.requests,
+            "chunked-prefill-size": workload.prefill_chunk,
+            "max-prefill-tokens": workload.prefill_chunk,
             "mem-fraction-static": f"{max(1 - kept_free, 0.5):.3f}",
         }
         if not self.cluster.rank:
             flags |= {"ssl-certfile": self.settings.tls_cert, "ssl-keyfile": self.settings.tls_key}
-        if load.mtp:
+        if workload.mtp:
             flags |= {
                 "speculative-algorithm": "EAGLE",
                 "speculative-eagle-topk": 1,
@@ -119,16 +121,16 @@ class Launch:
                 "dist-init-addr": self._rendezvous,
             }
         words = [f"--{name}={value}" for name, value in flags.items() if value is not None]
-        # Running streams then get a token with each chunk of another's prompt. Those tokens count
-        # towards the chunk, and with less than a page left no prompt would be admitted.
-        if load.prefill_chunk - load.requests >= PAGE:
+        # With mixed chunks, decoding requests get a token during each chunk of another's prefill.
+        # Those tokens count towards the chunk, and sglang schedules no prompt unless a page is
+        # left.
+        if workload.prefill_chunk - workload.requests >= PAGE:
             words.append("--enable-mixed-chunk")
-        if not load.on_cpu:
+        if not workload.on_cpu:
             words += interconnect.UNTESTED_COLLECTIVES_OFF
-        if self.tier_tokens:
-            words += tier_flags(self.tier_tokens / (self.pool_tokens or self.context))
-        # -P keeps the working directory's files from shadowing modules.
-        engine = [sys.executable, "-P", "-m", "glm_server.engine.launch"]
+        if self.ram_cache_tokens:
+            words += ram_cache_flags(self.ram_cache_tokens / (self.pool_tokens or self.context))
+        engine = module_command("glm_server.engine.launch")
         return [*engine, *words, *_SERVICE_FLAGS, *self.sglang_flags]
 
     def environment(self, scratch: Path) -> dict[str, str]:
@@ -142,10 +144,10 @@ class Launch:
         environment = {
             **replace(self.settings, cache_shards=shards, expert_slots=slots).as_environment(),
             "SGLANG_LOGPROB_CHUNK_SIZE": str(SCORED_TOKENS),
-            # A grammar can rule out every token, and sampling from none would end the server.
-            # The model's own NaN is noticed before this.
+            # A grammar can rule out every token, and sampling would then crash the server. NaN from
+            # the model itself is detected before sglang sanitizes it.
             "SGLANG_SANITIZE_NAN_LOGITS": "1",
-            # These dumps hold a half-dead engine up for a minute.
+            # These dumps would delay a crashed engine's exit by a minute.
             "SGLANG_CUDA_COREDUMP_BEFORE_CRASH": "0",
             "SGLANG_PYSPY_DUMP_BEFORE_CRASH": "0",
             # Without these, sglang's internal ports open on every interface.
@@ -157,8 +159,8 @@ class Launch:
         if plan.pp > 1:
             sizes = (str(len(stage.layers)) for stage in plan.stages)
             environment["SGLANG_PP_LAYER_PARTITION"] = ",".join(sizes)
-        if plan.load.on_cpu:
-            on_cpu = cpu_environment(plan.tp * plan.pp, plan.load.mtp)
+        if plan.workload.on_cpu:
+            on_cpu = cpu_environment(plan.tp * plan.pp, plan.workload.mtp)
             return environment | on_cpu | {"CUDA_VISIBLE_DEVICES": ""}
         if isinstance(plan.model, GgufModel):
             environment |= _UNUSED_COMPILERS_OFF
@@ -167,8 +169,10 @@ class Launch:
 
 
 def _cache_type(plan: Plan) -> str:
-    # Always stated: to sglang's own backend, "auto" means fp8 on some cards.
-    return "fp8_e4m3" if plan.load.fp8_cache else "auto" if plan.load.float32 else "bfloat16"
+    # Name bf16 explicitly: sglang's own backend takes "auto" to mean fp8 on some cards.
+    return (
+        "fp8_e4m3" if plan.workload.fp8_cache else "auto" if plan.workload.float32 else "bfloat16"
+    )
 
 
 def cpu_environment(ranks: int, drafts: bool) -> dict[str, str]:

@@ -20,13 +20,14 @@ from glm_server.serving.client import Client
 from glm_server.serving.cluster import HostLeft, Link
 from glm_server.serving.display import STDERR, STDOUT, Display
 from glm_server.serving.health_monitor import HealthMonitor
-from glm_server.serving.scratch import lack_of_room
+from glm_server.serving.scratch import lack_of_space
 from glm_server.serving.settings import Settings
 from glm_server.serving.warm_up import WarmUp
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _TICK = 0.5
-_READY, _STOPPING = "Ready", "Stopping"  # between hosts; any other message is a phase
+# Messages between hosts; any other message is a phase of the start.
+_READY, _STOPPING = "Ready", "Stopping"
 
 
 class Supervisor:
@@ -40,19 +41,19 @@ class Supervisor:
         links: Sequence[Link] = (),
         files: Stamps | None = None,
     ) -> None:
-        """It is ready once the requests of `warm_up` have been answered.
+        """The server is ready once the requests of `warm_up` have been answered.
 
-        Only the first host has a `client`. The others are ready when it is, and end when it does.
+        Only the first host has a `client`. The others are ready when it is, and stop when it does.
         """
         self._settings, self._serving, self._example = settings, serving, example
-        self._prober = HealthMonitor(client, settings, warm_up)
+        self._monitor = HealthMonitor(client, settings, warm_up)
         self._links, self._is_first = links, client is not None
         self._files, self._stops = files, 0
         self._ready = False
         self._phase, self._phase_since = "Starting", time.monotonic()
         self._refusal: str | None = None
         self._warming: str | None = None
-        self._stopped_by: str | None = None  # another host
+        self._stopped_by: str | None = None  # the address of another host that is stopping
 
     def run(self, command: Sequence[str], environment: Mapping[str, str], scratch: Path) -> int:
         """Returns the exit status, once no process of the engine is left."""
@@ -64,7 +65,8 @@ class Supervisor:
         own = {SUPERVISOR_SOCKET_VARIABLE: address, "PYTHONUNBUFFERED": "1"}
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as self._messages:
             self._messages.bind(address)
-            # A session of its own keeps Ctrl-C from the workers, and names them all for the end.
+            # In its own session, the engine does not get Ctrl-C, and one signal to its process
+            # group can kill every worker.
             self._engine = subprocess.Popen(
                 command,
                 env={**inherited, **environment, **own},
@@ -80,7 +82,7 @@ class Supervisor:
             }
             self._display = Display(verbose=self._settings.verbose)
             try:
-                self._prober.start()
+                self._monitor.start()
                 return self._watch()
             except HostLeft as address:
                 if self._stops:
@@ -89,7 +91,7 @@ class Supervisor:
                     f"the host {address} has stopped or failed; its log has the cause"
                 )
             finally:
-                self._prober.done.set()
+                self._monitor.done.set()
                 self._kill_engine()
                 self._display.close()
 
@@ -102,16 +104,17 @@ class Supervisor:
             self._tick()
             if self._stops or self._stopped_by:
                 return self._drain()
-            if self._files and not self._ready:  # each worker reads the headers for itself
+            # Each worker reads the headers again, so the files must not change.
+            if self._files and not self._ready:
                 self._files.require_unchanged()
-            if self._refusal:  # the other workers might wait for that one for ever
+            if self._refusal:  # the other workers might wait for ever for the one that refused
                 return self._refused()
             if status is not None:
                 return self._ended(status)
-            if self._prober.failure:
-                return self._fail(self._prober.failure)
-            self._hear_other_hosts()
-            now, healthy = time.monotonic(), self._prober.last_healthy
+            if self._monitor.failure:
+                return self._fail(self._monitor.failure)
+            self._poll_other_hosts()
+            now, healthy = time.monotonic(), self._monitor.last_healthy
             if healthy is not None:
                 self._become_ready()
             if not self._ready and now - self._phase_since > self._settings.start_timeout:
@@ -130,7 +133,7 @@ class Supervisor:
             self._read(0)  # the warm-up's log
             self._display.ready(self._serving, self._example)
 
-    def _hear_other_hosts(self) -> None:
+    def _poll_other_hosts(self) -> None:
         for link in self._links:
             while (phase := link.receive()) is not None:
                 if phase == _READY:
@@ -138,17 +141,17 @@ class Supervisor:
                 elif phase == _STOPPING:
                     self._stopped_by = link.address
                 else:
-                    self._advance(f"{link.address}: {phase}", heard_from=link)
+                    self._enter_phase(f"{link.address}: {phase}", heard_from=link)
 
     def _tick(self) -> None:
         notify_systemd(WATCHDOG=1)
         self._read(_TICK)
-        if (warming := self._prober.warming) and warming != self._warming:
+        if (warming := self._monitor.warming) and warming != self._warming:
             self._warming = warming
-            self._advance(warming)
+            self._enter_phase(warming)
 
     def _read(self, wait: float) -> None:
-        """Takes in the engine's messages and log, but returns within a tick if they never end."""
+        """Reads the engine's messages and log. Returns within a tick even if more keeps coming."""
         deadline = time.monotonic() + _TICK
         while time.monotonic() < deadline:
             ready = select.select([self._messages.fileno(), *self._logs], [], [], wait)[0]
@@ -158,31 +161,33 @@ class Supervisor:
             for source in ready:
                 data = os.read(source, 65536)
                 if source not in self._logs:
-                    self._hear(data.decode(errors="replace"))
+                    self._handle_message(data.decode(errors="replace"))
                 elif data:
                     self._display.log(self._logs[source], data)
                 else:
                     del self._logs[source]
 
-    def _hear(self, message: str) -> None:
+    def _handle_message(self, message: str) -> None:
         kind, _, text = message.partition("=")
         if kind == "REFUSED":
             self._refusal = text
         elif kind == "NOTICE":
             self._display.notice(text)
         else:
-            self._advance(text)
+            self._enter_phase(text)
 
-    def _advance(self, phase: str, heard_from: Link | None = None) -> None:
+    def _enter_phase(self, phase: str, heard_from: Link | None = None) -> None:
         if not self._ready:
-            # A host that has loaded waits for as long as another advances.
+            # Tell the other hosts, so that one that has loaded does not time out while this one
+            # advances.
             for link in self._links:
                 if link is not heard_from:
                     link.send(phase)
             self._phase, self._phase_since = phase, time.monotonic()
             if heard_from is None:
                 self._display.phase(phase)
-            # A little past our own deadline, so that the failure is ours and has its cause.
+            # Give systemd a later deadline than ours, so that we time out first and report the
+            # cause.
             notify_systemd(
                 STATUS=phase, EXTEND_TIMEOUT_USEC=int((self._settings.start_timeout + 30) * 1e6)
             )
@@ -197,23 +202,23 @@ class Supervisor:
             return self._refused()
         how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
         when = "while serving" if self._ready else f"after: {self._phase}"
-        cause = lack_of_room() or "the log above has the cause"
+        cause = lack_of_space() or "the log above has the cause"
         return self._fail(f"the engine {how} {when}; {cause}")
 
     def _drain(self) -> int:
         notify_systemd(STOPPING=1, STATUS="Finishing open requests")
-        self._prober.done.set()
+        self._monitor.done.set()
         if self._ready:
             limit = f"{self._settings.drain_timeout:g} s"
             self._display.say(f"finishing open requests for up to {limit}; Ctrl-C stops now")
             if self._is_first:
                 self._engine.terminate()
-            else:  # its workers serve on while the first host drains
+            else:  # this host's workers keep serving while the first host drains
                 self._links[0].send(_STOPPING)
             deadline = time.monotonic() + self._settings.drain_timeout
             while self._engine.poll() is None and self._stops < 2 and time.monotonic() < deadline:
                 self._tick()
-                self._hear_other_hosts()
+                self._poll_other_hosts()
         if not self._stops:
             raise HostLeft(self._stopped_by)
         notify_systemd(STATUS="Stopped")
@@ -228,7 +233,7 @@ class Supervisor:
     def _kill_engine(self) -> None:
         if self._ready and self._is_first and self._engine.poll() is None:
             self._engine.send_signal(CUT_REPLIES_SIGNAL)
-            time.sleep(_TICK)  # for the error events to leave
+            time.sleep(_TICK)  # lets the error events reach the clients
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._engine.pid, signal.SIGKILL)
         self._engine.wait()

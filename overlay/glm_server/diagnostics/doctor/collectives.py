@@ -8,9 +8,9 @@ import time
 import torch
 from torch import Tensor, distributed
 
-from glm_server.diagnostics.doctor.ranks import on_every_rank, replayable
+from glm_server.diagnostics.doctor.ranks import as_cuda_graph, on_every_rank
 
-_SIZES = (12 << 10, 16 << 20)  # in bytes: one token of GLM-5, and a prefill's order of size
+_SIZES = (12 << 10, 16 << 20)  # bytes: one token's hidden state, and roughly a prefill's
 _ROUNDS = 8
 
 
@@ -34,7 +34,10 @@ def check_sums(device: torch.device) -> str:
 
 
 def check_exchanges(device: torch.device) -> None:
-    """Those of logits and of cache shards, eagerly and in a graph, and a pipeline's hand-over."""
+    """Checks the collectives for logits and cache shards, eagerly and in a CUDA graph.
+
+    Then checks the send and receive between pipeline stages.
+    """
     rank, ranks = distributed.get_rank(), distributed.get_world_size()
     senders = torch.arange(ranks, device=device)[:, None].expand(ranks, _SIZES[0] // 4).float()
     sent, total, gathered, swapped = (torch.zeros_like(senders) for _ in range(4))
@@ -48,7 +51,7 @@ def check_exchanges(device: torch.device) -> None:
         if not torch.equal(received, expected):
             raise RuntimeError(f"rank {rank} received wrong data in {name}")
 
-    for round_, run in enumerate((exchange, replayable(exchange, device)), 1):
+    for round_, run in enumerate((exchange, as_cuda_graph(exchange, device)), 1):
         sent.copy_((senders * ranks + rank) * round_)
         run()
         require("an all-reduce", total, (senders * ranks**2 + sum(range(ranks))) * round_)

@@ -1,4 +1,4 @@
-"""Checks that use the GPUs. Each runs in processes of its own, since a broken one hangs."""
+"""Checks that use the GPUs. Each runs in its own processes, since a broken GPU can hang it."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 
+from glm_server.base.installation import module_command
 from glm_server.diagnostics.finding import Finding
 from glm_server.machine import interconnect, pcie
 from glm_server.machine.gpus import OLDEST_CAPABILITY, Gpu
@@ -24,10 +25,10 @@ _CU_INIT_REMEDIES = {
 }
 
 
-def run_bounded(
+def run_with_timeout(
     command: Sequence[str], seconds: float, environment: Mapping[str, str] | None = None
 ) -> tuple[bool, str]:
-    """Whether it succeeded in time, and its last line or what went wrong."""
+    """Returns whether the command succeeded in time, and its last line or its error."""
     try:
         process = subprocess.Popen(
             command,
@@ -51,7 +52,7 @@ def run_bounded(
 
 
 def check_cu_init() -> Finding:
-    ran, result = run_bounded([sys.executable, "-c", _CU_INIT], 60)
+    ran, result = run_with_timeout([sys.executable, "-c", _CU_INIT], 60)
     if ran and result == "0":
         return Finding("cuInit", "ok", "CUDA starts")
     remedy = _CU_INIT_REMEDIES.get(result, "mend the checks above; failing that, reboot the host")
@@ -70,9 +71,9 @@ def check_capability(gpus: Sequence[Gpu]) -> Finding:
 
 
 def check_host_copies() -> Finding:
-    """With --expert-ram, this rate sets the speed."""
-    command = [sys.executable, "-P", "-m", "glm_server.diagnostics.doctor.host_copy"]
-    passed, detail = run_bounded(command, 180, interconnect.gpu_environment())
+    """Measures copies from RAM to each card, which limit the speed of --expert-ram."""
+    command = module_command("glm_server.diagnostics.doctor.host_copy")
+    passed, detail = run_with_timeout(command, 180, interconnect.gpu_environment())
     if not passed:
         return Finding("PCIe speed", "warn", f"was not measured: {detail}", "mend the checks above")
     rates = json.loads(detail)
@@ -99,7 +100,10 @@ def check_all_reduce(ranks: int, backend: str = "nccl", seconds: float = 180) ->
 
 
 def check_pcie_all_reduce(gpus: Sequence[Gpu], backend: str = "nccl") -> Finding:
-    """Only a matter of speed, so it never fails. `serve` follows its verdict."""
+    """Compares the PCIe all-reduce with NCCL's, and records for `serve` whether to use it.
+
+    It affects only speed, so the worst finding is a warning.
+    """
     name = "PCIe all-reduce"
     ranks = next((count for count in pcie.RANKS if count <= len(gpus)), 0)
     if not ranks:
@@ -107,26 +111,19 @@ def check_pcie_all_reduce(gpus: Sequence[Gpu], backend: str = "nccl") -> Finding
     if not interconnect.allows_peer_traffic():
         return Finding(name, "skip", f"{_NO_PEER_TRAFFIC} keeps it off")
     pcie.forget()
-    passed, detail = _on_ranks("pcie_race", backend, ranks, seconds=900)  # it compiles first
+    passed, detail = _on_ranks("pcie_all_reduce", backend, ranks, seconds=900)  # it compiles first
     if not passed:
         return Finding(name, "warn", f"stays off: {detail}", "mend iommu and acs, for more speed")
     times = json.loads(detail)
     pairs = list(zip(times["pcie"], times["nccl"], strict=True))
-    figures = " and ".join(f"{ours:.0f} us against NCCL's {usual:.0f}" for ours, usual in pairs)
-    if any(ours >= usual for ours, usual in pairs):
+    figures = " and ".join(f"{ours:.0f} us against NCCL's {nccl:.0f}" for ours, nccl in pairs)
+    if any(ours >= nccl for ours, nccl in pairs):
         return Finding(name, "ok", f"stays off: {figures}")
     pcie.remember(gpus[:ranks])
     return Finding(name, "ok", f"on for --tp {ranks}: {figures}")
 
 
 def _on_ranks(module: str, backend: str, ranks: int, seconds: float) -> tuple[bool, str]:
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        f"glm_server.diagnostics.doctor.{module}",
-        backend,
-        str(ranks),
-    ]
+    command = module_command(f"glm_server.diagnostics.doctor.{module}", backend, str(ranks))
     as_served = interconnect.socket_environment("lo") | interconnect.gpu_environment()
-    return run_bounded(command, seconds, as_served)
+    return run_with_timeout(command, seconds, as_served)

@@ -11,13 +11,14 @@ from pathlib import Path
 
 from glm_server.base.errors import Refusal
 from glm_server.base.installation import how_to_repair
-from glm_server.diagnostics.doctor.cuda import run_bounded
+from glm_server.diagnostics.doctor.cuda import run_with_timeout
 from glm_server.diagnostics.finding import Finding
 from glm_server.machine.driver import text_of
 from glm_server.machine.toolchain import cuda_home, link_toolkit, toolchain_environment
 from glm_server.planning.sizes import GIB, format_bytes
 
-# CCCL's headers are what reject a compiler of another version; Triton's launchers need Python.h.
+# The trial includes CCCL's headers, which reject a mismatched compiler, and Python.h, which
+# Triton's launchers need.
 _TRIAL = """
 #include <Python.h>
 #include <cuda/std/type_traits>
@@ -57,19 +58,19 @@ def check_toolchain() -> Finding:
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder) / "trial.cu"
         source.write_text(_TRIAL)
-        # By its path: another nvcc on PATH would hide a broken one.
+        # Call nvcc by its full path: a working nvcc on PATH would hide a broken pinned one.
         command = [
             *(str(cuda_home() / "bin/nvcc"), "-arch=sm_120", "-shared", "-Xcompiler=-fPIC"),
             *(f"-I{sysconfig.get_path('include')}", f"-L{cuda_home()}/lib64", "-cudart=shared"),
             *(str(source), "-o", str(source.with_suffix(".so"))),
         ]
-        built, detail = run_bounded(command, 300, environment)
+        built, detail = run_with_timeout(command, 300, environment)
     if built:
         return Finding("toolchain", "ok", "nvcc compiled and linked a kernel for sm_120")
     return Finding("toolchain", "fail", detail, remedy)
 
 
-def unless_refused(name: str, check: Callable[[], Finding | None], detail: str = "") -> Finding:
+def refusal_as_finding(name: str, check: Callable[[], Finding | None], detail: str = "") -> Finding:
     try:
         return check() or Finding(name, "ok", detail)
     except Refusal as refusal:

@@ -13,8 +13,8 @@ from torch import distributed
 Work = Callable[[torch.device], str]
 
 
-def replayable(run: Callable[[], None], device: torch.device) -> Callable[[], None]:
-    """As decode steps run: in a CUDA graph."""
+def as_cuda_graph(run: Callable[[], None], device: torch.device) -> Callable[[], None]:
+    """Captures `run` in a CUDA graph, as decode steps are, and returns its replay."""
     if device.type != "cuda":
         return run
     run()

@@ -6,7 +6,6 @@ import os
 import random
 import socket
 import subprocess
-import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -16,6 +15,7 @@ import psutil
 
 from glm_server.api.keys import KEY_VARIABLE
 from glm_server.base.errors import Refusal
+from glm_server.base.installation import module_command
 from glm_server.serving.client import Client
 
 
@@ -24,7 +24,10 @@ class StartFailed(Exception):
 
 
 def free_port() -> int:
-    """Below the ephemeral ones, which the engine's own sockets take before its server listens."""
+    """A free port below the ephemeral range.
+
+    The engine's own sockets could take an ephemeral port before its HTTP server listens.
+    """
     for port in random.SystemRandom().sample(range(20_000, 30_000), 100):
         with suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port
@@ -34,7 +37,7 @@ def free_port() -> int:
 @contextmanager
 def temporary_server(flags: Sequence[str], log: Path) -> Iterator[tuple[Client, psutil.Process]]:
     port = free_port()
-    command = [sys.executable, "-P", "-m", "glm_server", "serve", *flags, f"--port={port}"]
+    command = module_command("glm_server", "serve", *flags, f"--port={port}")
     not_ours = (KEY_VARIABLE, "CREDENTIALS_DIRECTORY", "NOTIFY_SOCKET")
     environment = {name: value for name, value in os.environ.items() if name not in not_ours}
     with log.open("w") as output:
@@ -42,7 +45,7 @@ def temporary_server(flags: Sequence[str], log: Path) -> Iterator[tuple[Client, 
             [*command, "--drain-timeout=0"], stdout=output, stderr=output, env=environment
         )
     try:
-        # The server ends by itself if its start stalls.
+        # No timeout is needed here: the server exits if its start stalls.
         while "Try:" not in (text := log.read_text(errors="replace")):
             if server.poll() is not None:
                 raise StartFailed("\n".join(text.splitlines()[-40:]))

@@ -1,4 +1,7 @@
-"""Defaults and refusals in sglang's argument resolution, so that `sglang serve` gets them too."""
+"""Our defaults and refusals.
+
+They run in sglang's argument resolution, so that plain `sglang serve` gets them too.
+"""
 
 from __future__ import annotations
 
@@ -24,11 +27,11 @@ from glm_server.planning.splits import check_drafting, check_split
 from glm_server.serving.launch import cpu_environment
 from glm_server.serving.settings import triton_needs_a_gpu
 
-Step = Callable[[Any], None]
+Resolver = Callable[[Any], None]
 
-# sglang's field: the only value that works.
+# Each table maps a field of sglang's arguments to the only value that works.
 _BACKEND_NEEDS = {
-    "tokenizer_worker_num": 1,  # such workers load no plugins
+    "tokenizer_worker_num": 1,  # extra tokenizer workers load no plugins
     "page_size": PAGE,
     "prefill_attention_backend": None,
     "decode_attention_backend": None,
@@ -67,25 +70,27 @@ _GGUF_NEEDS = {
     "enable_return_indexer_topk": False,
     "expert_distribution_recorder_mode": None,
 }
-_SHARDS_NEED = {"hicache_storage_backend": None}  # it would store one rank's rows for all
+# A storage backend would save one rank's rows as if they were the whole cache.
+_SHARDS_NEED = {"hicache_storage_backend": None}
 
 
 @exit_on_refusal()
-def choose_defaults(server_args: Any, stock: Step) -> None:
+def choose_defaults(server_args: Any, original: Resolver) -> None:
     args = resolving_view(server_args)
     if args.device is None and not torch.cuda.is_available():
         declare_resolution(server_args, "glm_server", device="cpu")
-    stock(server_args)
+    original(server_args)
     is_gguf = glm_model(args.model_path) is not None
     on_cpu = args.device == "cpu"
     backend = args.attention_backend
-    # Nothing else runs sparse attention on a CPU.
+    # No backend of sglang's runs sparse attention on a CPU.
     if backend is None and (is_gguf or (on_cpu and _is_glm(server_args))):
         backend = ATTENTION_BACKEND
     if is_gguf or backend == ATTENTION_BACKEND:
         require_patches()
     if is_gguf and args.quantization is None:
-        # sglang notices only after it has chosen SM100's MoE runner for unquantized weights.
+        # sglang detects a GGUF too late: on SM100 it has by then chosen the MoE runner for
+        # unquantized weights.
         declare_resolution(server_args, "glm_server", quantization="gguf")
     if is_gguf and backend != ATTENTION_BACKEND:
         raise _other_backend(backend)
@@ -104,9 +109,11 @@ def choose_defaults(server_args: Any, stock: Step) -> None:
         or kernels_kind() == "torch",
     )
     if on_cpu or shard_count() > 1:
-        # The only way of copying to a second tier that has a torch form, or takes shorter pages.
-        tier = {"hicache_io_backend": "direct", "hicache_mem_layout": "layer_first"}
-        declare_resolution(server_args, "glm_server", **tier)
+        # sglang's other ways of copying to the RAM cache have no torch implementation, and cannot
+        # copy the shorter pages of a shard.
+        declare_resolution(
+            server_args, "glm_server", hicache_io_backend="direct", hicache_mem_layout="layer_first"
+        )
     if on_cpu:
         ranks, drafts = args.tp_size * args.pp_size, args.speculative_algorithm is not None
         for name, value in cpu_environment(ranks, drafts).items():
@@ -130,8 +137,8 @@ def _is_glm(server_args: Any) -> bool:
 
 
 @exit_on_refusal()
-def refuse_unsupported(server_args: Any, stock: Step) -> None:
-    stock(server_args)
+def refuse_unsupported(server_args: Any, original: Resolver) -> None:
+    original(server_args)
     args = resolving_view(server_args)
     reasons: dict[str, Refusal] = {}
     if gguf := glm_model(args.model_path):

@@ -17,15 +17,15 @@ _CHUNK, _DECODED = 512, 4
 def logits_of(decoder: Decoder, ids: Tensor, step: Step, wanted: slice = slice(None)) -> Tensor:
     """A whole step, for a model with one stage."""
     assert decoder.head
-    return decoder.head.logits(decoder.finish(decoder(decoder.begin(ids), step))[wanted])
+    return decoder.head.logits(decoder.final_norm(decoder(decoder.embed(ids), step))[wanted])
 
 
 def next_token_logprobs(
     decoder: Decoder, prompts: Sequence[Sequence[int]], decoded: int = _DECODED
 ) -> list[list[float]]:
-    """Of each token after a prompt's first.
+    """The logprob of each token of each prompt, except the first.
 
-    Prompts are prefilled in chunks, but for their last `decoded` tokens, which run as a batch.
+    Prompts are prefilled in chunks. Their last `decoded` tokens run as batched decode steps.
     """
     assert decoder.head
     device, config = decoder.head.matrix.data.device, decoder.layers[0].config
