@@ -11,13 +11,17 @@ from pathlib import Path
 
 from glm_server.bench.model.sparse_file import write_sparse
 from glm_server.bench.model.synthetic_gguf import SyntheticGguf, Table
+from glm_server.checkpoint.full_size import HIDDEN
 
 _GLM = SyntheticGguf()
 _NEXTN: Table = {
-    "nextn.eh_proj.weight": ((6144, 12288), "Q8_0"),
-    **{f"nextn.{norm}.weight": ((6144,), "F32") for norm in ("enorm", "hnorm", "shared_head_norm")},
+    "nextn.eh_proj.weight": ((HIDDEN, 2 * HIDDEN), "Q8_0"),
+    **{
+        f"nextn.{norm}.weight": ((HIDDEN,), "F32")
+        for norm in ("enorm", "hnorm", "shared_head_norm")
+    },
 }
-# Where the publisher departed from the blueprint's types.
+# Where the publisher departed from `SyntheticGguf`'s types.
 _EXCEPTIONS = {
     "Q6_K": ["8.attn_output", "8.attn_q_a", "8.ffn_gate_shexp", "8.ffn_up_shexp"],
     "Q8_0": ["8.ffn_down_shexp"],

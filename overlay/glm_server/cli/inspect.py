@@ -7,6 +7,7 @@ import re
 from collections import Counter, defaultdict
 from typing import Any
 
+from glm_server.checkpoint import full_size
 from glm_server.checkpoint.config import ARCHITECTURE, ModelConfig
 from glm_server.checkpoint.index_sharing import SHARING_CONTEXT
 from glm_server.checkpoint.local import foreign_architecture, servable
@@ -84,7 +85,7 @@ def _types_by_role(headers: GgufSet | SafetensorsModel) -> dict[str, dict[str, i
 def _release(name: str, config: ModelConfig) -> str:
     if stated := re.search(r"glm[-_ ]?(5(\.\d)?)", name, re.I):
         return f"GLM-{stated[1]}"
-    if (config.num_hidden_layers, config.hidden_size) != (78, 6144):
+    if (config.num_hidden_layers, config.hidden_size) != (full_size.LAYERS, full_size.HIDDEN):
         return "none: not the size of GLM-5"
     return "GLM-5.2 or 5.3" if config.max_position_embeddings >= SHARING_CONTEXT else "GLM-5 or 5.1"
 

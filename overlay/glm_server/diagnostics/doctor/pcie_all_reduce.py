@@ -12,9 +12,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, distributed
 
+from glm_server.checkpoint.full_size import HIDDEN
 from glm_server.diagnostics.doctor.ranks import as_cuda_graph, on_every_rank
 
-HIDDEN, TOKENS = 6144, (1, 32)
+TOKENS = 1, 32
 _TUNED_TOKENS = tuple(1 << power for power in range(8))
 _CALLS, _ROUNDS = 50, 8
 AllReduce = Callable[[Tensor], Tensor]
