@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from synthetic.tiny import TOP_K, VOCABULARY, mixed_model, prompt
-from tests.support.agreement import is_exact
+from tests.support.agreement import fp32_errors, is_exact
 from tests.support.servers import assert_refused
 
 _WITHOUT_SGLANG = (
@@ -27,8 +27,10 @@ def errors(tiny, file, lengths, *flags):
     # As an editor on Windows saves it.
     result = run(file, f"\ufeff{json.dumps(prompts)}\r\n", "--dtype", "float32", *flags)
     assert result.returncode == 0, result.stderr
-    pairs = zip(prompts, json.loads(result.stdout), strict=True)
-    return torch.cat([(torch.tensor(found) - tiny.logprobs(ids)).abs() for ids, found in pairs])
+    scores = json.loads(result.stdout)
+    assert [len(found) + 1 for found in scores] == list(lengths)
+    pairs = zip(prompts, scores, strict=True)
+    return torch.cat([fp32_errors(tiny, ids, found) for ids, found in pairs if found])
 
 
 def test_prompts_of_many_lengths(tiny, tiny_file):
