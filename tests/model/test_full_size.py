@@ -3,6 +3,7 @@
 import json
 import re
 from collections import defaultdict
+from dataclasses import replace
 from itertools import accumulate
 
 import pytest
@@ -104,17 +105,38 @@ class TorchLaunches(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize("tokens", [1, 4, 8])
-@pytest.mark.parametrize(("layer", "most"), [(7, 12), (6, 18)], ids=["sharing", "indexing"])
-def test_all_launches_of_a_layer_of_experts(model, tokens, layer, most):
+def launches_of(model, layers, tokens, is_prefill=False):
+    """The decoder, and for one step on SM120 its own launches and the names of torch's."""
     from glm_server.kernels.triton.runtime.launch import Target, recording
 
     loader = Loader(model, load_ops("triton"), META, torch.bfloat16, 8192, SingleRank(8))
-    decoder = loader.decoder(range(layer, layer + 1))
+    decoder = loader.decoder(layers)
     each = torch.zeros(tokens, dtype=torch.int64, device=META)
     step = PagedCache(decoder, tokens, 8192, torch.bfloat16, META).step(each, each)
     x = torch.empty(tokens, 6144, dtype=torch.bfloat16, device=META)
     chosen = torch.empty(tokens, 2048, dtype=torch.int32, device=META)
     with recording(Target("RTX PRO 6000", 120, 188)) as ours, TorchLaunches() as torchs:
-        decoder(LayerState(x, x, chosen, chosen), step)
-    assert 8 < len(ours) + len(torchs.names) <= most, ([it.name for it in ours], torchs.names)
+        decoder(LayerState(x, x, chosen, chosen), replace(step, is_prefill=is_prefill))
+    return decoder, ours, torchs.names
+
+
+@pytest.mark.parametrize("tokens", [1, 4, 8])
+@pytest.mark.parametrize(("layer", "most"), [(7, 12), (6, 18)], ids=["sharing", "indexing"])
+def test_all_launches_of_a_layer_of_experts(model, tokens, layer, most):
+    _, ours, torchs = launches_of(model, range(layer, layer + 1), tokens)
+    assert 8 < len(ours) + len(torchs) <= most, ([it.name for it in ours], torchs)
+
+
+@pytest.mark.parametrize(
+    ("setting", "is_prefill", "prefetches"),
+    [("1", False, True), ("1", True, False), ("0", False, False), (None, False, False)],
+)
+def test_decoding_prefetches_if_asked(model, monkeypatch, setting, is_prefill, prefetches):
+    monkeypatch.delenv("GLM_SERVER_PREFETCH", raising=False)
+    if setting:
+        monkeypatch.setenv("GLM_SERVER_PREFETCH", setting)
+    decoder, ours, _ = launches_of(model, range(7, 9), 1, is_prefill)
+    first, second = decoder.layers
+    upcoming = first.feed_forward.router, second.attention.q_a.data, second.feed_forward.router
+    fetched = [id(it.args[0]) for it in ours if it.name.startswith("prefetch ")]
+    assert fetched == (list(map(id, upcoming)) if prefetches else [])
