@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from glm_server.checkpoint.quant_types import QUANT_TYPES
 from synthetic.tiny import mixed_model, prompt
@@ -11,8 +12,10 @@ from tests.support.agreement import (
     assert_holds_what_was_planned,
     decode_errors,
     is_exact,
+    plain_errors,
     prefill_errors,
 )
+from tests.support.bf16 import AFTER_A_FLIP, SAME_CHOICES_FP8_CACHE, Bounds, same_choices
 from tests.support.servers import serving
 from tests.support.streams import assert_streams_during_a_prefill
 
@@ -25,6 +28,7 @@ SMALL_CHUNKS = ("--chunked-prefill-size", 128, "--max-running-requests", 8)
 def two_ranks(tiny_file, tmp_path_factory):
     flags = (*EXACTLY, *TWO_SHARDS, *SMALL_CHUNKS)
     folder = tmp_path_factory.mktemp("server")
+    # Prefetching does nothing on a CPU, but the layers that are built for it must be right too.
     with serving(folder, tiny_file.parent, *flags, GLM_SERVER_PREFETCH="1") as server:
         yield server
 
@@ -91,12 +95,17 @@ def test_a_safetensors_checkpoint(tiny, tiny_safetensors, tmp_path):
 
 def test_bf16_with_an_fp8_cache(tiny, tiny_file, tmp_path):
     arguments = (tiny_file, "--kv-cache-dtype", "fp8")
-    with serving(tmp_path, *arguments) as server:
-        within, beyond = prefill_errors(server, tiny)
+    with serving(tmp_path, *arguments, probes=["drawn_choices"]) as server:
+        with same_choices(server, tiny):
+            ids = prompt(60)
+            errors = prefill_errors(server, tiny, seed=1, measure=plain_errors)
+            errors += (decode_errors(tiny, ids, server.generate(ids, 8), plain_errors),)
+        within, beyond = prefill_errors(server, tiny, measure=plain_errors)
         assert_holds_what_was_planned(server, *arguments)
-    # Rounding flips some top-k choices. Dense attention is off by 0.5.
-    assert within.median() < 0.08
-    assert beyond.median() < 0.3
+    SAME_CHOICES_FP8_CACHE.check(torch.cat(errors))
+    # With its own choices, some of which rounding flips.
+    Bounds(AFTER_A_FLIP, median=0.08).check(within)
+    Bounds(AFTER_A_FLIP, median=0.3).check(beyond)
 
 
 @pytest.mark.slow

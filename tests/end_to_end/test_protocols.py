@@ -388,8 +388,10 @@ def test_a_waiting_stream_is_kept_alive_and_a_full_queue_says_when_to_retry(http
             for way in (False, True)
         ]
         go_on.set()
-        for text in streams:
-            assert text.rstrip().endswith(("[DONE]", "}")), text
+        finished = '"finish_reason":"stop"'
+        ends = finished, "event: message_stop", "event: response.completed", finished
+        for text, end in zip(streams, ends, strict=True):
+            assert end in text, text
     assert set(first_lines[:4]) == {": keep-alive", "event: ping", "event: response.created"}
     assert {(it.status_code, it.headers["retry-after"]) for it in refusals} == {(503, "5")}
 

@@ -6,6 +6,7 @@ import pytest
 
 from glm_server.machine import pcie
 from tests.gpu_path import traffic
+from tests.support.bf16 import SAME_CHOICES, same_choices
 from tests.support.servers import assert_refused, free_port, run_cli
 from tests.support.simulated import Journal, cards, simulated_server
 
@@ -79,8 +80,10 @@ def test_a_server_uses_the_pcie_all_reduce_that_doctor_proved(tmp_path, monkeypa
         monkeypatch.setenv(name, value)
     pcie.remember(visible_gpus())
     model = traffic.small_model()
-    with simulated_server(tmp_path, model.write(tmp_path / "m.gguf"), *SMALL, **variables) as it:
-        assert traffic.is_close(traffic.shrinking_batch(it, model))
+    arguments = model.write(tmp_path / "m.gguf"), *SMALL
+    with simulated_server(tmp_path, *arguments, probes=["drawn_choices"], **variables) as it:
+        with same_choices(it, model):
+            SAME_CHOICES.check(traffic.shrinking_batch(it, model))
         assert "warning" not in it.log.partition("Try:")[0]
         assert {"1", "2", "4"} <= set(it.journal.details("pcie all-reduce"))
 

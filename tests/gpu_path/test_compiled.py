@@ -5,11 +5,12 @@ Extend this one instead.
 """
 
 import pytest
+import torch
 
 from glm_server.checkpoint.model import open_model
 from tests.gpu_path import traffic
-from tests.gpu_path.traffic import WITHIN_TOP_K, is_close
-from tests.support.agreement import prefill_errors
+from tests.gpu_path.traffic import BEYOND_TOP_K, UNCACHED, WITHIN_TOP_K
+from tests.support.bf16 import SAME_CHOICES, same_choices
 from tests.support.sampling_cases import (  # noqa: F401
     Served,
     test_a_seed_repeats_and_another_differs,
@@ -40,8 +41,9 @@ def server(model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("compiled")
     (folder / "admin").write_text("admin-77d02e\n")
     arguments = model.write(folder / "m.gguf"), *SIZES, *TWO_LAYERS_IN_RAM, "--admin-key-file=admin"
-    variables = cards(folder, kernels="compiled", SIMCARD_FORK="0")
-    with simulated_server(folder, *arguments, key="admin-77d02e", **variables) as server:
+    options = {"key": "admin-77d02e", "probes": ["drawn_choices"]}
+    options |= cards(folder, kernels="compiled", SIMCARD_FORK="0")
+    with simulated_server(folder, *arguments, **options) as server:
         yield server
 
 
@@ -53,23 +55,32 @@ def served(server, model):
 
 
 def test_prompts(server, model):
-    within, beyond = prefill_errors(server, model, traffic.LENGTHS)
-    assert is_close(within, WITHIN_TOP_K)
-    assert is_close(beyond)
+    within, beyond = traffic.scored_prompts(server, model)
+    WITHIN_TOP_K.check(within)
+    BEYOND_TOP_K.check(beyond)
+    with same_choices(server, model):
+        SAME_CHOICES.check(torch.cat(traffic.scored_prompts(server, model, UNCACHED)))
 
 
 def test_a_batch_that_shrinks_through_the_graphs(server, model):
     replays = len(server.journal.entries("graph replay"))
-    assert is_close(traffic.shrinking_batch(server, model))
+    BEYOND_TOP_K.check(traffic.shrinking_batch(server, model))
     assert len(server.journal.entries("graph replay")) >= replays + 11
+    with same_choices(server, model):
+        SAME_CHOICES.check(traffic.shrinking_batch(server, model, UNCACHED))
 
 
 def test_a_cached_prefix(server, model):
-    assert is_close(traffic.cached_prefix(server, model))
+    BEYOND_TOP_K.check(traffic.cached_prefix(server, model))
+    with same_choices(server, model):
+        SAME_CHOICES.check(traffic.cached_prefix(server, model, UNCACHED))
 
 
 def test_prompts_among_streams(server, model):
-    assert traffic.prompts_among_streams(server, model).mean() < traffic.BEYOND_TOP_K
+    traffic.check_shortfalls(traffic.prompts_among_streams(server, model), BEYOND_TOP_K)
+    with same_choices(server, model):
+        shortfalls = traffic.prompts_among_streams(server, model, UNCACHED)
+    traffic.check_shortfalls(shortfalls, SAME_CHOICES)
 
 
 def test_the_overlap_scheduler_runs(server):

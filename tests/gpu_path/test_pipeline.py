@@ -1,12 +1,13 @@
 """Two stages, with an fp8 cache that is backed by RAM."""
 
 import pytest
+import torch
 
 from glm_server.diagnostics.selftest.run import resumes_from_ram
 from glm_server.serving.client import Client
 from tests.gpu_path import traffic
-from tests.gpu_path.traffic import WITHIN_TOP_K, is_close
-from tests.support.agreement import prefill_errors
+from tests.gpu_path.traffic import BEYOND_TOP_K, UNCACHED, WITHIN_TOP_K
+from tests.support.bf16 import SAME_CHOICES_FP8_CACHE, same_choices
 from tests.support.simulated import cards, simulated_server
 
 pytestmark = [pytest.mark.gpu_path, pytest.mark.xdist_group("pipeline")]
@@ -27,18 +28,23 @@ def model():
 @pytest.fixture(scope="module")
 def server(model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("pipeline")
-    with simulated_server(folder, model.write(folder / "m.gguf"), *FLAGS, **cards(folder, 2)) as it:
+    arguments = model.write(folder / "m.gguf"), *FLAGS
+    with simulated_server(folder, *arguments, probes=["drawn_choices"], **cards(folder, 2)) as it:
         yield it
 
 
 def test_prompts(server, model):
-    within, beyond = prefill_errors(server, model, traffic.LENGTHS)
-    assert is_close(within, WITHIN_TOP_K)
-    assert is_close(beyond)
+    within, beyond = traffic.scored_prompts(server, model)
+    WITHIN_TOP_K.check(within)
+    BEYOND_TOP_K.check(beyond)
+    with same_choices(server, model):
+        SAME_CHOICES_FP8_CACHE.check(torch.cat(traffic.scored_prompts(server, model, UNCACHED)))
 
 
 def test_a_batch_that_shrinks_through_the_graphs(server, model):
-    assert is_close(traffic.shrinking_batch(server, model))
+    BEYOND_TOP_K.check(traffic.shrinking_batch(server, model))
+    with same_choices(server, model):
+        SAME_CHOICES_FP8_CACHE.check(traffic.shrinking_batch(server, model, UNCACHED))
 
 
 def test_a_prefix_comes_back_from_ram(server):

@@ -8,7 +8,8 @@ from glm_server.diagnostics.selftest.run import resumes_from_ram
 from glm_server.serving.client import Client
 from synthetic.tiny import Tiny
 from tests.gpu_path import traffic
-from tests.gpu_path.traffic import WITHIN_TOP_K, is_close
+from tests.gpu_path.traffic import UNCACHED, WITHIN_TOP_K
+from tests.support.bf16 import SAME_CHOICES, same_choices
 from tests.support.oracle import oracle_of
 from tests.support.sampling_cases import (  # noqa: F401
     OVERBOOKED,
@@ -40,7 +41,8 @@ def oracle():
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("two cards")
-    with simulated_server(folder, *FLAGS, **cards(folder, 2, **OVERBOOKED)) as server:
+    variables = cards(folder, 2, **OVERBOOKED)
+    with simulated_server(folder, *FLAGS, probes=["drawn_choices"], **variables) as server:
         yield server
 
 
@@ -53,15 +55,22 @@ def served(server, oracle):
 
 
 def test_a_batch_that_shrinks_through_the_graphs(server, oracle):
-    assert is_close(traffic.shrinking_batch(server, oracle), WITHIN_TOP_K)
+    WITHIN_TOP_K.check(traffic.shrinking_batch(server, oracle))
+    with same_choices(server, oracle):
+        SAME_CHOICES.check(traffic.shrinking_batch(server, oracle, UNCACHED))
 
 
 def test_a_cached_prefix(server, oracle):
-    assert is_close(traffic.cached_prefix(server, oracle), WITHIN_TOP_K)
+    WITHIN_TOP_K.check(traffic.cached_prefix(server, oracle))
+    with same_choices(server, oracle):
+        SAME_CHOICES.check(traffic.cached_prefix(server, oracle, UNCACHED))
 
 
 def test_prompts_among_streams(server, oracle):
-    assert traffic.prompts_among_streams(server, oracle).mean() < WITHIN_TOP_K
+    traffic.check_shortfalls(traffic.prompts_among_streams(server, oracle), WITHIN_TOP_K)
+    with same_choices(server, oracle):
+        shortfalls = traffic.prompts_among_streams(server, oracle, UNCACHED)
+    traffic.check_shortfalls(shortfalls, SAME_CHOICES)
 
 
 def test_drafts_are_accepted_in_graphs(server):

@@ -8,9 +8,12 @@ import httpx
 import torch
 
 from synthetic.tiny import WIDE_TOP_K, mixed_model
-from tests.support.agreement import decode_errors
+from tests.support.agreement import decode_errors, plain_errors, prefill_errors
+from tests.support.bf16 import AFTER_A_FLIP, Bounds
 
-WITHIN_TOP_K, BEYOND_TOP_K = 0.08, 0.2  # medians of bf16's error
+# For a server that makes its own choices of keys and experts, some of which rounding flips.
+WITHIN_TOP_K, BEYOND_TOP_K = Bounds(AFTER_A_FLIP, median=0.08), Bounds(AFTER_A_FLIP, median=0.2)
+UNCACHED = 100  # a seed for a second run of some traffic, whose prompts must be new
 LOGIT_NOISE = 0.4  # the most, within top-k; the penalties that are tried are 1.5 and more
 LENGTHS = 5, 17, WIDE_TOP_K + 1, 600
 _HELLO = {"model": "glm-5", "messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 4}
@@ -25,36 +28,36 @@ def prompt(length, seed=0):
     return random.Random(f"{length} {seed}").choices(range(256), k=length)
 
 
-def is_close(errors, bound=BEYOND_TOP_K):
-    return bool(errors.isfinite().all() and errors.median() < bound)
+def scored_prompts(server, oracle, seed=0):
+    return prefill_errors(server, oracle, LENGTHS, seed, plain_errors)
 
 
-def shrinking_batch(server, oracle):
+def shrinking_batch(server, oracle, seed=1):
     """Through several graphs, padded and not, and across the end of a page."""
-    prompts = [prompt(length, seed=1) for length in (3, 14, 61, 126, 254)]
+    prompts = [prompt(length, seed) for length in (3, 14, 61, 126, 254)]
     samplings = [
         {"temperature": 0, "max_new_tokens": n, "ignore_eos": True} for n in (3, 12, 6, 9, 8)
     ]
     body = {"input_ids": prompts, "sampling_params": samplings, "return_logprob": True}
     replies = zip(prompts, server.request("/generate", body), strict=True)
-    return torch.cat([decode_errors(oracle, ids, reply) for ids, reply in replies])
+    return torch.cat([decode_errors(oracle, ids, reply, plain_errors) for ids, reply in replies])
 
 
-def cached_prefix(server, oracle):
-    server.generate(shared := prompt(140, seed=2), 1)
+def cached_prefix(server, oracle, seed=2):
+    server.generate(shared := prompt(140, seed), 1)
     reply = server.generate(ids := shared + prompt(9), 12)
     assert reply["meta_info"]["cached_tokens"] == 128
-    return decode_errors(oracle, ids, reply)
+    return decode_errors(oracle, ids, reply, plain_errors)
 
 
-def prompts_among_streams(server, oracle):
+def prompts_among_streams(server, oracle, seed=3):
     """Streams that ask for no logprobs share their steps with the chunks of a prompt."""
 
     def stream(ids):
         sampling = {"temperature": 0, "max_new_tokens": 12, "ignore_eos": True}
         return server.request("/generate", {"input_ids": ids, "sampling_params": sampling})
 
-    prompts = [prompt(length, seed=3) for length in (20, 30, 5, 600, 150)]
+    prompts = [prompt(length, seed) for length in (20, 30, 5, 600, 150)]
     with ThreadPoolExecutor(4) as pool:
         running = [pool.submit(stream, ids) for ids in prompts[:2]]
         running.append(pool.submit(stream, prompts[2]))
@@ -66,6 +69,12 @@ def prompts_among_streams(server, oracle):
         logits = oracle.oracle(tokens[None]).logits[0, len(ids) - 1 : -1]
         shortfalls.append(logits.amax(1) - logits.gather(1, tokens[len(ids) :, None])[:, 0])
     return torch.cat(shortfalls)
+
+
+def check_shortfalls(shortfalls, bounds):
+    """A token wins only if its error and the best one's make up the gap."""
+    Bounds(2 * bounds.largest).check(shortfalls)
+    assert shortfalls.mean() < min(bounds.median, bounds.rms)
 
 
 def every_kind_of_request(server):

@@ -81,6 +81,28 @@ def _record_allocator():
     Loader._read = read_and_record
 
 
+def drawn_choices():
+    """Lets a test give the model and the oracle the same keys and experts; see `bf16`."""
+    from sglang.srt.model_executor.model_runner import ModelRunner
+
+    from glm_server.engine.model.attention import SparseMlaBackend
+    from tests.support.forcing import SWITCH, DrawnChoices, force
+
+    force(choices := DrawnChoices(Path(os.environ["PROBE_FOLDER"], SWITCH)))
+    forward = ModelRunner.forward
+
+    def at_the_start(backend, runner, *rest):  # graphs are captured before any `forward`
+        choices.read_switch(runner.device)
+        return backend, runner, *rest
+
+    def at_each_step(runner, *arguments, **options):
+        choices.read_switch(runner.device)
+        return forward(runner, *arguments, **options)
+
+    _before(SparseMlaBackend, "__init__", at_the_start)
+    ModelRunner.forward = at_each_step
+
+
 def dense_attention():
     from glm_server.kernels import reference
 
@@ -114,10 +136,10 @@ def index_keys_stay_behind():
 
 def nan_after_a_token():
     """The logits of a request are NaN once it has been fed the token NAN_TOKEN."""
-    from glm_server.model.decoder import Vocabulary
+    from glm_server.model.decoder import VocabularyShard
 
-    embed, token = Vocabulary.embed, int(os.environ["NAN_TOKEN"])
-    Vocabulary.embed = lambda it, ids: embed(it, ids).where(ids[:, None] != token, torch.nan)
+    embed, token = VocabularyShard.embed, int(os.environ["NAN_TOKEN"])
+    VocabularyShard.embed = lambda it, ids: embed(it, ids).where(ids[:, None] != token, torch.nan)
 
 
 def changes_the_file():

@@ -1,5 +1,6 @@
 """Tests that every kind of server must pass. They take a module's `served`: a `Served`."""
 
+import math
 import random
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -87,6 +88,7 @@ def test_a_seed_repeats_and_another_differs(served):
     assert [it["meta_info"]["cached_tokens"] for it in (first, again)] == [0, 128]
     scores = [it["meta_info"]["output_token_logprobs"] for it in (first, again)]
     assert scores[0] == scores[1]
+    assert all(math.isfinite(logprob) for logprob, _, _ in scores[0])
     assert len({tuple(it["output_ids"]) for it in (first, other, none)}) == 3
 
 

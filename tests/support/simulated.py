@@ -41,5 +41,6 @@ def simulated_server(folder, *arguments, **variables):
     with serving(folder, *arguments, start_seconds=1800, **variables) as server:
         server.journal = journal = Journal(folder / "journal")
         at_ready = len(journal.entries("compile"))
+        assert at_ready, "the journal records no compilation, so it would miss a late one"
         server.compiled_late = lambda: journal.details("compile")[at_ready:]
         yield server
