@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from glm_server.model.standalone import scoring
 from glm_server.model.standalone.paged_cache import PagedCache
-from tests.support.forcing import as_selection, force, only
+from tests.support.forcing import as_selection, force, routes_to
 from tests.support.oracle_choices import choosing, size_of
 
 
@@ -38,12 +38,11 @@ class _OraclesChoices:
     def __init__(self, expected):
         self._expected, self.regrets = expected, {"keys": [], "experts": []}
 
-    def keys(self, layer, step, selection):
-        return self._graded((layer.cache_layer, "keys"), step, selection)
+    def keys(self, layer, step, own):
+        return self._graded((layer.cache_layer, "keys"), step, own)
 
-    def experts(self, layer, step, logits, bias):
-        own, _ = layer.ops.route(logits, bias, layer.routing)
-        return only(self._graded((layer.cache_layer, "experts"), step, own), logits, bias)
+    def experts(self, layer, step, logits, own):
+        return routes_to(self._graded((layer.cache_layer, "experts"), step, own[0]), layer, logits)
 
     def _graded(self, which, step, own):
         rows = []

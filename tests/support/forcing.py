@@ -25,8 +25,8 @@ class ChangedOps:
 def force(choices, patch=setattr):
     """The real ops still run, and everything here can be captured in a CUDA graph.
 
-    `choices.keys(layer, step, selection)` returns the selection to use, and
-    `choices.experts(layer, step, logits, bias)` the router's inputs; see `only`.
+    `choices.keys(layer, step, own)` and `choices.experts(layer, step, logits, own)` are given the
+    results of `select_keys` and `route`, and return what to use instead.
     """
     select, mlp = Layer._select, Layer.mlp
 
@@ -35,7 +35,7 @@ def force(choices, patch=setattr):
 
     def forced_mlp(layer, state, step):
         def route(logits, bias, rule):
-            return layer.ops.route(*choices.experts(layer, step, logits, bias), rule)
+            return choices.experts(layer, step, logits, layer.ops.route(logits, bias, rule))
 
         return mlp(replace(layer, ops=ChangedOps(layer.ops, route=route)), state, step)
 
@@ -43,10 +43,16 @@ def force(choices, patch=setattr):
     patch(Layer, "mlp", forced_mlp)
 
 
-def only(experts, logits, bias):
-    """Inputs from which the router must choose `experts`. It still computes their weights."""
+def routes_to(experts, layer, logits):
+    """From the real router, which computes their weights, but is left no other choice."""
     kept = torch.full_like(logits, _UNWANTED).scatter(1, experts, logits.gather(1, experts))
-    return kept, torch.zeros_like(bias)
+    return layer.ops.route(kept, _no_bias(logits.shape[1], logits.device), layer.routing)
+
+
+@functools.cache
+def _no_bias(experts, device):
+    """Made once, since the kernel reads its bias before the launch ahead of it has ended."""
+    return torch.zeros(experts).to(device)
 
 
 def as_selection(keys):
@@ -85,11 +91,12 @@ class DrawnChoices:
             self._is_on = torch.zeros(1, dtype=torch.bool, device=device)
         self._is_on.fill_(self._switch.exists())
 
-    def keys(self, layer, step, selection):
-        table = drawn_keys(layer.cache_layer, selection.shape[1], selection.device)
-        return table[step.positions % _POSITIONS].where(self._is_on, selection)
+    def keys(self, layer, step, own):
+        table = drawn_keys(layer.cache_layer, own.shape[1], own.device)
+        return table[step.positions % _POSITIONS].where(self._is_on, own)
 
-    def experts(self, layer, step, logits, bias):
-        table = drawn_experts(layer.cache_layer, layer.routing.choices, len(bias), bias.device)
-        forced = only(table[step.positions % _POSITIONS], logits, bias)
-        return forced[0].where(self._is_on, logits), forced[1].where(self._is_on, bias)
+    def experts(self, layer, step, logits, own):
+        sizes = layer.routing.choices, logits.shape[1]
+        table = drawn_experts(layer.cache_layer, *sizes, logits.device)
+        ids, weights = routes_to(table[step.positions % _POSITIONS], layer, logits)
+        return ids.where(self._is_on, own[0]), weights.where(self._is_on, own[1])
