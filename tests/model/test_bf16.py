@@ -12,10 +12,10 @@ from synthetic.tiny import TOP_K, mixed_model, prompt
 from tests.model import faults
 from tests.model.forced_run import expected_of, forced_errors
 from tests.support.agreement import is_within
-from tests.support.bf16 import SAME_CHOICES, SAME_CHOICES_FP8_CACHE, figures_of
+from tests.support.bf16 import SAME_CHOICES_FP8_CACHE, Bounds, figures_of
 
 BF16, FP8 = torch.bfloat16, torch.uint8
-TIGHT = replace(SAME_CHOICES, largest=0.25)  # these prompts are short
+TIGHT = Bounds(largest=0.25, rms=0.04)  # a server's are wider, for both longer and shorter runs
 BOUNDS = {BF16: TIGHT, FP8: SAME_CHOICES_FP8_CACHE}
 # How far behind the decoder's own choices may be. Index keys are fp8 with either cache.
 REGRETS = {BF16: {"keys": 0.2, "experts": 0.05}, FP8: {"keys": 0.4, "experts": 0.15}}

@@ -23,7 +23,6 @@ class Bounds:
 
     def check(self, errors):
         found = figures_of(errors)
-        print(found, len(errors))
         assert all(found[name] < bound for name, bound in vars(self).items()), (found, self)
 
 
@@ -32,8 +31,8 @@ def figures_of(errors):
     return {"largest": errors.max().item(), "rms": rms.item(), "median": errors.median().item()}
 
 
-# Over several seeds the worst were 0.21 and 0.03; with an fp8 cache, 0.67 and 0.09.
-SAME_CHOICES = Bounds(largest=0.4, rms=0.05)
+# Over several seeds the worst were 0.21 and, for a dozen tokens, 0.05. With fp8, 0.67 and 0.09.
+SAME_CHOICES = Bounds(largest=0.4, rms=0.08)
 SAME_CHOICES_FP8_CACHE = Bounds(largest=1.0, rms=0.15)
 # When each side makes its own choices, flips alone reach 4. Only a median can then be tight.
 AFTER_A_FLIP = 6
