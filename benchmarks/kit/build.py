@@ -3,20 +3,30 @@
 from __future__ import annotations
 
 import argparse
-import json
 import shutil
 import tempfile
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
 
 from benchmarks.kit import peers
 from glm_server.base.errors import Refusal, exit_on_refusal
 from glm_server.bench.kernels.peers import SPARSE_MLA
+from glm_server.checkpoint.model import open_model
 from glm_server.diagnostics.kernel_report.architectures import ARCHITECTURES
+from glm_server.kernels import reference
+from glm_server.model.loading import Loader
+from glm_server.model.standalone.scoring import next_token_logprobs
 from glm_server.planning.sizes import format_bytes
 from synthetic.tiny import WIDE_TOP_K, mixed_model, prompt
 
 _MOST_BYTES = 50 << 20
+_DECODED = 24  # the last tokens of each prompt, which run as decode steps
 _PACKAGES = "glm_server", "gguf"
 _LEFT_OUT = shutil.ignore_patterns(
     "__pycache__", "demo", "engine", "serving", "api", "machine", "hub", "cli", "doctor"
@@ -34,10 +44,30 @@ def _add_model(folder: Path) -> None:
     types = "Q8_0", "IQ2_XXS", "Q4_K", "IQ3_XXS", "Q5_K", "IQ4_XS", "Q6_K", "IQ1_M", "Q2_K"
     tiny = mixed_model(types, index_topk=WIDE_TOP_K)
     tiny.write(folder / "tiny.gguf")
-    prompts = [prompt(length) for length in (5, 70, 200, 400, 700)]
-    logprobs = [tiny.logprobs(ids).tolist() for ids in prompts]
-    expected = {"version": 1, "prompts": prompts, "logprobs": logprobs}
-    (folder / "expected.json").write_text(json.dumps(expected))
+    # A near-tie in a top-k can fall the other way in transformers, so find prompts with none.
+    for seed in range(10):
+        prompts = [prompt(length, seed) for length in (5, 70, 200, 400, 700)]
+        expected = torch.cat([tiny.logprobs(ids) for ids in prompts])
+        found, choices = _run_in_fp32(folder / "tiny.gguf", prompts)
+        if (found - expected).abs().max() < 1e-3:
+            stored = {"prompts": prompts, "decoded": _DECODED, "logprobs": expected}
+            torch.save({"version": 2, **stored, "choices": choices}, folder / "expected.pt")
+            return
+    raise Refusal("the decoder", "differs from transformers in fp32", "run `just test`")
+
+
+def _run_in_fp32(file: Path, prompts: list[list[int]]) -> tuple[Tensor, dict[str, list[Any]]]:
+    """The logprobs, and what each call of the two ops that choose returned."""
+    choices: dict[str, list[Any]] = {"select_keys": [], "route": []}
+
+    def recorded(name: str, *arguments: Any) -> Any:
+        choices[name].append(getattr(reference, name)(*arguments))
+        return choices[name][-1]
+
+    ops: Any = SimpleNamespace(**vars(reference) | {it: partial(recorded, it) for it in choices})
+    decoder = Loader(open_model(file), ops, torch.device("cpu"), torch.float32, 1024).decoder()
+    rows = next_token_logprobs(decoder, prompts, _DECODED)
+    return torch.cat([torch.tensor(row) for row in rows]), choices
 
 
 def build(folder: Path) -> None:

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import json
+import itertools
 import os
 import shutil
-import statistics
 import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 
 from glm_server.base.errors import exit_on_refusal
 from glm_server.bench.model.settings import BenchSettings
 from glm_server.checkpoint.model import open_model
-from glm_server.kernels.ops import Kind, load_ops
+from glm_server.kernels.ops import Kind, Ops, load_ops
 from glm_server.kernels.triton.runtime.graphs import capture
 from glm_server.kernels.triton.runtime.launch import recording, target_of
 from glm_server.kernels.triton.runtime.precompile import compile_ahead
@@ -31,39 +32,46 @@ _KIT = Path(__file__).resolve().parent
 _PEERS = _KIT / "peers"
 _ON_GPU = torch.cuda.is_available()
 _DEVICE = torch.device("cuda:0" if _ON_GPU else "cpu")
-# Medians of bf16's error where a token sees every key, and where rounding can flip a selection.
-_WITHIN_TOP_K, _BEYOND_TOP_K = 0.08, 0.20
+# Bounds on the largest error of a logprob, and on the median. With its own choices, bf16's rounding
+# flips some keys and experts, and each flip moves a logprob far.
+_FP32, _BF16, _BF16_OWN_CHOICES = (1e-3, 1e-3), (0.4, 0.04), (6, 0.2)
 
 
-def _tiny(kind: Kind, dtype: torch.dtype) -> Decoder:
-    return Loader(open_model(_KIT / "tiny.gguf"), load_ops(kind), _DEVICE, dtype, 1024).decoder()
+def _tiny(ops: Ops, dtype: torch.dtype) -> Decoder:
+    return Loader(open_model(_KIT / "tiny.gguf"), ops, _DEVICE, dtype, 1024).decoder()
 
 
-def _errors(kind: Kind, dtype: torch.dtype, prompts: int) -> tuple[list[float], list[float]]:
-    expected, decoder = json.loads((_KIT / "expected.json").read_text()), _tiny(kind, dtype)
-    topk = decoder.layers[0].config.index_topk
-    run = partial(next_token_logprobs, decoder, expected["prompts"][:prompts], 24 if _ON_GPU else 1)
-    if _ON_GPU and kind == "triton":  # on every core, instead of one by one as they are launched
+def _errors(kind: Kind, dtype: torch.dtype, is_forced: bool) -> torch.Tensor:
+    """If `is_forced`, each token uses the keys and experts that it did in transformers."""
+    expected = torch.load(_KIT / "expected.pt", map_location=_DEVICE)
+    replayed = {
+        name: partial(lambda results, *_: next(results), itertools.cycle(results))
+        for name, results in (expected["choices"] if is_forced else {}).items()
+    }
+    ops: Any = SimpleNamespace(**vars(load_ops(kind)) | replayed)
+    run = partial(next_token_logprobs, _tiny(ops, dtype), expected["prompts"], expected["decoded"])
+    if kind == "triton":  # on every core, instead of one by one as they are launched
         with recording(target := target_of(_DEVICE)) as launches:
             run()
         compile_ahead(launches, target.capability)
-    errors = [
-        (torch.tensor(ours) - torch.tensor(theirs)).abs().nan_to_num(torch.inf).tolist()
-        for ours, theirs in zip(run(), expected["logprobs"], strict=False)
-    ]
-    return [e for row in errors for e in row[:topk]], [e for row in errors for e in row[topk:]]
+    return (torch.cat([torch.tensor(row) for row in run()]) - expected["logprobs"].cpu()).abs()
 
 
 def logprobs(out: Path) -> bool:
-    within, beyond = _errors("torch", torch.float32, 5)
-    exact = statistics.mean(error < 1e-3 for error in within + beyond)
-    print(f"torch, float32: {exact:.1%} of logprobs within 0.001 of transformers")
-    passed = exact >= 0.99
-    kind: Kind
-    for kind in "torch", "triton":
-        medians = list(map(statistics.median, _errors(kind, torch.bfloat16, 5 if _ON_GPU else 3)))
-        print(f"{kind}, bfloat16: median {medians[0]:.3f} within top-k, {medians[1]:.3f} beyond")
-        passed &= medians[0] < _WITHIN_TOP_K and medians[1] < _BEYOND_TOP_K
+    runs: list[tuple[Kind, torch.dtype, bool, tuple[float, float]]] = [
+        ("torch", torch.float32, True, _FP32),
+        ("torch", torch.bfloat16, True, _BF16),
+        ("triton", torch.bfloat16, False, _BF16_OWN_CHOICES),
+        ("triton", torch.bfloat16, True, _BF16),
+    ]
+    passed = True
+    for kind, dtype, is_forced, (most, typical) in runs if _ON_GPU else runs[:2]:
+        errors = _errors(kind, dtype, is_forced)
+        passed &= bool(errors.max() < most and errors.median() < typical)
+        print(
+            f"{kind}, {dtype}, {'the same' if is_forced else 'its own'} keys and experts: largest "
+            f"error {errors.max():.2g} (bound {most}), median {errors.median():.2g} ({typical})"
+        )
     return passed
 
 
@@ -92,7 +100,7 @@ def _replay_equals_eager(decoder: Decoder, batch: int, cache_dtype: torch.dtype)
 def replay(out: Path) -> bool:
     if not _ON_GPU:
         print("A CPU has no graphs, so two eager runs are compared.")
-    decoder, passed = _tiny("triton" if _ON_GPU else "torch", torch.bfloat16), True
+    decoder, passed = _tiny(load_ops("triton" if _ON_GPU else "torch"), torch.bfloat16), True
     for batch, cache_dtype in (1, torch.bfloat16), (5, torch.uint8), (32, torch.bfloat16):
         passed &= (same := _replay_equals_eager(decoder, batch, cache_dtype))
         print(f"batch {batch}, {cache_dtype} cache: {'equal' if same else 'DIFFERS'}")

@@ -47,7 +47,7 @@ def test_a_kit_without_peers_holds_all_that_it_needs(tmp_path):
         command = [sys.executable, "run.py", *stages]
         return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=1800)
 
-    result = run("replay", "expert-ram")
+    result = run("logprobs", "replay", "expert-ram")
     assert result.returncode == 0, result.stdout
     assert "without --peers" in result.stdout
     assert "just gpu-kit --peers" in run("llama-q4").stderr

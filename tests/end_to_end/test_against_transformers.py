@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from glm_server.checkpoint.quant_types import QUANT_TYPES
-from synthetic.tiny import mixed_model, prompt
+from synthetic.tiny import VOCABULARY, mixed_model, prompt
 from tests.support.agreement import (
     assert_holds_what_was_planned,
     decode_errors,
@@ -47,6 +47,12 @@ def test_a_batch_decodes_across_page_and_top_k_boundaries(two_ranks, tiny):
     prompts = [prompt(length, seed=1) for length in (1, 12, 60, 125)]
     for ids, reply in zip(prompts, two_ranks.generate(prompts, 8), strict=True):
         assert is_exact(decode_errors(tiny, ids, reply))
+
+
+def test_the_vocabularys_last_token_keeps_its_id(two_ranks):
+    ids = [3, VOCABULARY - 1, 4]
+    listed = two_ranks.generate(ids, 1, score_from=0)["meta_info"]["input_token_logprobs"]
+    assert [token for _, token, _ in listed] == ids
 
 
 def test_a_cached_prefix_keeps_its_index_keys(two_ranks, tiny):

@@ -52,7 +52,7 @@ def test_idle_cards_admit_the_least_ram_that_the_plan_names(
     plan = plan_of(hollow, "--context", context, *["--gpus=2x96GiB"] * is_named)
     size = re.search(r"--expert-ram (\d+GiB)", " ".join(plan["remedies"]))[1]
     load = Settings(context=context, expert_ram=size).workload(on_cpu=False)
-    assert Machine.detect("cuda").admit(open_model(hollow), load, force=False).fits
+    assert Machine.detect("cuda").plan_or_refuse(open_model(hollow), load, force=False).fits
 
 
 @pytest.mark.parametrize("is_named", [False, True], ids=["detected", "by --gpus"])

@@ -44,7 +44,7 @@ def test_no_rank_checks_the_ram_cache_against_what_its_peers_left(sglang_plugin,
     from glm_server.engine.hooks import memory
 
     assert base.host_memory_budget_bytes() < usable_ram().total
-    monkeypatch.setattr(memory, "handed_over", lambda: Settings(ram_cache="1GiB"))
+    monkeypatch.setattr(memory, "engine_settings", lambda: Settings(ram_cache="1GiB"))
     assert base.host_memory_budget_bytes() > usable_ram().total
 
 

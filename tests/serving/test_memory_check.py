@@ -28,9 +28,12 @@ def model(hollow):
 
 
 def test_the_flags_follow_the_plan_of_free_memory(model):
-    plan = Machine(cards(4, free=90)).admit(model, Workload(), force=False)
+    plan = Machine(cards(4, free=90)).plan_or_refuse(model, Workload(), force=False)
     launch = Launch(plan, Address.resolve("localhost", 8000), sglang_flags=("--log-level", "debug"))
-    assert plan.max_tokens < Machine(cards(4)).admit(model, Workload(), force=False).max_tokens
+    assert (
+        plan.max_tokens
+        < Machine(cards(4)).plan_or_refuse(model, Workload(), force=False).max_tokens
+    )
     expected = {
         "--tp-size=4",
         "--device=cuda",
@@ -48,9 +51,9 @@ def test_the_flags_follow_the_plan_of_free_memory(model):
 )
 def test_what_cannot_fit_is_refused_unless_forced(model, machine, status, phrase):
     with pytest.raises(Refusal, match=phrase) as refusal:
-        Machine(machine).admit(model, Workload(), force=False)
+        Machine(machine).plan_or_refuse(model, Workload(), force=False)
     assert refusal.value.exit_status == status
-    assert not Machine(machine).admit(model, Workload(), force=True).fits
+    assert not Machine(machine).plan_or_refuse(model, Workload(), force=True).fits
 
 
 @pytest.mark.parametrize(("size", "cause"), [("5120GiB", "give less"), ("1GiB", "--ram-cache")])
@@ -66,7 +69,7 @@ def test_busy_cards_do_not_hide_a_wrong_size(hollow, monkeypatch, size, cause):
 @pytest.mark.parametrize("asked", [{}, {"requests": 1}, {"requests": 1, "context": 10_000}])
 def test_the_pool_has_two_pages_more_than_the_context(model, count, asked):
     """With less, sglang never admits the longest prompts, or cuts their replies short."""
-    plan = Machine(cards(count)).admit(model, Workload(**asked), force=False)
+    plan = Machine(cards(count)).plan_or_refuse(model, Workload(**asked), force=False)
     launch = Launch(plan, Address.resolve("localhost", 8000))
     assert launch.context + 128 <= launch.pool_tokens <= plan.max_tokens
 
@@ -91,7 +94,7 @@ def test_a_cpu_is_held_to_its_ram(hollow):
 
 def test_the_pcie_all_reduce_follows_the_doctors_verdict(model, monkeypatch, tmp_path):
     def is_on(machine):
-        plan = Machine(machine).admit(model, Workload(), force=False)
+        plan = Machine(machine).plan_or_refuse(model, Workload(), force=False)
         launch = Launch(plan, Address.resolve("localhost", 8000), gpus=machine)
         return pcie.VARIABLE in launch.environment(tmp_path)
 

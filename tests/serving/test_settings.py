@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from glm_server.serving.settings import Settings, handed_over
+from glm_server.serving.settings import Settings, engine_settings
 from tests.support.servers import assert_refused, run_cli
 
 CHOSEN = Settings(tp=2, mtp=True, kernels="torch", cors_origin=["https://a.example", "b c"])
@@ -11,15 +11,15 @@ CHOSEN = Settings(tp=2, mtp=True, kernels="torch", cors_origin=["https://a.examp
 
 @pytest.fixture(autouse=True)
 def fresh():
-    handed_over.cache_clear()
+    engine_settings.cache_clear()
     yield
-    handed_over.cache_clear()
+    engine_settings.cache_clear()
 
 
 def test_a_worker_gets_the_settings_but_no_key_file(monkeypatch):
     for name, value in replace(CHOSEN, api_key_file=Path("key")).as_environment().items():
         monkeypatch.setenv(name, value)
-    assert handed_over() == CHOSEN
+    assert engine_settings() == CHOSEN
 
 
 def test_flags_give_the_same_settings_back():
@@ -34,4 +34,4 @@ def test_the_triton_kernels_are_refused_on_a_cpu():
 def test_plain_sglang_has_variables(monkeypatch):
     monkeypatch.setenv("GLM_SERVER_KERNELS", "triton")
     monkeypatch.setenv("GLM_SERVER_INDEX_SHARING", "none")
-    assert handed_over() == Settings(kernels="triton", index_sharing="none")
+    assert engine_settings() == Settings(kernels="triton", index_sharing="none")

@@ -28,8 +28,8 @@ def prefill_errors(server, tiny, lengths=(5, TOP_K + 1, 70, 200), seed=0, measur
     prompts = [prompt(length, seed) for length in lengths]
     within, beyond, top_k = [], [], tiny.oracle.config.index_topk
     for ids, reply in zip(prompts, server.generate(prompts, 1, score_from=0), strict=True):
-        served = [entry[0] for entry in reply["meta_info"]["input_token_logprobs"][1:]]
-        assert len(served) == len(ids) - 1
+        served, tokens, _ = zip(*reply["meta_info"]["input_token_logprobs"][1:], strict=True)
+        assert list(tokens) == ids[1:]
         errors = measure(tiny, ids, served)
         within.append(errors[:top_k])
         beyond.append(errors[top_k:])

@@ -26,6 +26,6 @@ def check() -> None:
 
 @patch.command()
 def revert() -> None:
-    """Restore the stock sglang."""
+    """Restore the original sglang."""
     changed = set_patched(False)
-    print(f"Restored {len(changed)} files." if changed else "Already stock.")
+    print(f"Restored {len(changed)} files." if changed else "Already original.")

@@ -57,7 +57,7 @@ class Machine:
         ram_per_rank = [ram // each for (ram,) in hosts for _ in range(each)]
         return make_plan(model, ram_per_rank, replace(workload, tp=tp, on_cpu=True))
 
-    def admit(self, model: Model, workload: Workload, *, force: bool) -> Plan:
+    def plan_or_refuse(self, model: Model, workload: Workload, *, force: bool) -> Plan:
         """Plans for the memory that is free now. Refuses if that does not fit, unless forced."""
         plan = self.plan(model, workload, only_free=True)
         if plan.fits or force:

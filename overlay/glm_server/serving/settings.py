@@ -116,7 +116,7 @@ class Settings:
         return flags
 
     def as_environment(self) -> dict[str, str]:
-        """Passes the settings to the engine's processes, which read them with `handed_over`."""
+        """Passes the settings to the engine's processes, which read them with `engine_settings`."""
         return {SETTINGS_VARIABLE: json.dumps(self._chosen())}
 
 
@@ -125,7 +125,7 @@ def triton_needs_a_gpu() -> Refusal:
 
 
 @functools.cache
-def handed_over() -> Settings:
+def engine_settings() -> Settings:
     """In an engine process: the settings that `glm-server serve` passed to it."""
     if text := os.environ.get(SETTINGS_VARIABLE):
         return Settings(**json.loads(text))

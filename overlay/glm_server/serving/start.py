@@ -64,7 +64,7 @@ class Start:
         check_pins()
 
     def checked_launch(self) -> Launch:
-        plan = self._machine.admit(self._model, self._workload, force=self._settings.force)
+        plan = self._machine.plan_or_refuse(self._model, self._workload, force=self._settings.force)
         return self._within_ram(plan)
 
     def _within_ram(self, plan: Plan) -> Launch:

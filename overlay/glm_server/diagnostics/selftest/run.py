@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import platform
 import random
@@ -145,7 +146,7 @@ def resumes_from_ram(client: Client, pool_tokens: int) -> Finding:
         from_ram, after = score(kept)
     except RequestFailed as error:
         return Finding("RAM cache", "fail", str(error), _REPORT)
-    moved = max(abs(old - new) for old, new in zip(before, after, strict=True))
+    moved = math.dist(before, after)  # unlike max(), it keeps a NaN
     detail = f"{from_ram} tokens came back from RAM, and logprobs moved by {moved:.1e}"
     if from_ram and moved < 1e-3:
         return Finding("RAM cache", "ok", detail)

@@ -19,7 +19,7 @@ from glm_server.base.errors import Refusal
 from glm_server.checkpoint.config import ARCHITECTURE, ModelConfig
 from glm_server.checkpoint.header import read_header
 from glm_server.checkpoint.model import GgufModel, open_model
-from glm_server.serving.settings import handed_over
+from glm_server.serving.settings import engine_settings
 
 
 @functools.cache
@@ -31,7 +31,7 @@ def glm_model(path: str) -> GgufModel | None:
     # sglang cannot read split GGUFs itself.
     if read_header(Path(path)).metadata.get("general.architecture", ARCHITECTURE) != ARCHITECTURE:
         return None
-    return open_model(Path(path), handed_over().index_sharing)
+    return open_model(Path(path), engine_settings().index_sharing)
 
 
 def get_config(original: Callable[..., Any], model: str, *args: Any, **options: Any) -> Any:

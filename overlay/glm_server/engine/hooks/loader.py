@@ -23,7 +23,7 @@ from glm_server.engine.model.device_ops import kernels_kind, ops
 from glm_server.engine.model.expert_metrics import export_traffic
 from glm_server.model.loading import Loader
 from glm_server.planning.offload import offloaded_layers
-from glm_server.serving.settings import handed_over
+from glm_server.serving.settings import engine_settings
 
 _log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ def load_model(
     )
     if shard_count() > 1:
         own_loader = replace(own_loader, shard_ranks=shard_group(parallel.tp_group, shard_count()))
-    if (settings := handed_over()).expert_slots:
+    if (settings := engine_settings()).expert_slots:
         repacked, size = kernels_kind() == "triton", settings.expert_ram_bytes
         offloaded = list(offloaded_layers(gguf, own_loader.ranks.size, repacked, size))
         own_loader = replace(

@@ -11,7 +11,7 @@ from torch import Tensor
 from glm_server.base.errors import exit_on_refusal
 from glm_server.kernels.pinning import pinning_refused
 from glm_server.machine.gpus import visible_gpus
-from glm_server.serving.settings import handed_over
+from glm_server.serving.settings import engine_settings
 
 
 def gpu_memory_mib(original: Callable[[], float]) -> float:
@@ -30,7 +30,7 @@ def ram_cache_budget(original: Callable[..., int], *args: Any, **options: Any) -
     sglang divides the free RAM by the number of ranks, even after other ranks have taken their
     part, so it can refuse a cache that fits.
     """
-    return sys.maxsize if handed_over().ram_cache else original(*args, **options)
+    return sys.maxsize if engine_settings().ram_cache else original(*args, **options)
 
 
 @exit_on_refusal()

@@ -12,11 +12,11 @@ from typing import Any
 from torch import Tensor
 
 from glm_server.planning.geometry import PAGE, shard_page
-from glm_server.serving.settings import handed_over
+from glm_server.serving.settings import engine_settings
 
 
 def shard_count() -> int:
-    return handed_over().cache_shards or 1
+    return engine_settings().cache_shards or 1
 
 
 def _per_shard(amount: int) -> int:

@@ -38,6 +38,7 @@ from glm_server.engine.hooks import (
     loader,
     memory,
     progress,
+    prompt_logprobs,
     sharded_pool,
     shared_memory,
     speculation,
@@ -66,10 +67,12 @@ class Where(Enum):
 
 _HF = "sglang.srt.utils.hf_transformers"
 _MANAGERS = "sglang.srt.managers"
-_REPORTER = f"{_MANAGERS}.scheduler_components.metrics_reporter.SchedulerMetricsReporter"
+_PARTS = f"{_MANAGERS}.scheduler_components"
+_REPORTER = f"{_PARTS}.metrics_reporter.SchedulerMetricsReporter"
 _MANAGER = f"{_MANAGERS}.tokenizer_manager.TokenizerManager"
 _DETOKENIZER = f"{_MANAGERS}.detokenizer_manager.DetokenizerManager"
-_SENDER = f"{_MANAGERS}.scheduler_components.output_sender.SenderWrapper"
+_LOGPROBS = f"{_PARTS}.logprob_result_processor.SchedulerLogprobResultProcessor"
+_SENDER = f"{_PARTS}.output_sender.SenderWrapper"
 _REQUEST = f"{_MANAGERS}.schedule_batch.Req"
 _ADDER = f"{_MANAGERS}.schedule_policy.PrefillAdder"
 _PENALIZERS = "sglang.srt.sampling.penaltylib.orchestrator.BatchedPenalizerOrchestrator"
@@ -98,6 +101,7 @@ HOOKS: dict[Where, Iterable[Around | Instead]] = {
         # Progress, stop strings and the thinking budget
         Around(f"{_REPORTER}.report_prefill_stats", progress.report_prefill),
         Around(f"{_SENDER}.send_output", progress.note_output),
+        Around(f"{_LOGPROBS}._process_input_token_logprobs", prompt_logprobs.keep_the_last_id),
         Around(f"{_REQUEST}._check_str_based_finish", stop_strings.stop_only_in_answer),
         Around(f"{_REQUEST}.check_match_stop_str_prefix", stop_strings.stop_only_in_answer),
         Around(f"{_REQUEST}._stop_match_tail_len", stop_strings.tail_of_answer),

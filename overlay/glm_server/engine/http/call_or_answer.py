@@ -1,4 +1,4 @@
-"""With both tools and a JSON format, a reply is calls or that JSON. Stock allows only the JSON."""
+"""With both tools and a JSON format, a reply is calls or that JSON. sglang allows only the JSON."""
 
 from __future__ import annotations
 
@@ -26,12 +26,12 @@ def constraint_for(request: Any, *, has_format: bool) -> tuple[str, Any] | None:
 
 
 def sampling_params(
-    stock: Callable[..., Any], *args: Any, tool_call_constraint: Any = None, **options: Any
+    original: Callable[..., Any], *args: Any, tool_call_constraint: Any = None, **options: Any
 ) -> Any:
     kind, calls = tool_call_constraint or (None, None)
     if kind != _KIND:
-        return stock(*args, tool_call_constraint=tool_call_constraint, **options)
-    sampling = stock(*args, **options)
+        return original(*args, tool_call_constraint=tool_call_constraint, **options)
+    sampling = original(*args, **options)
     answer = {"type": "json_schema", "json_schema": json.loads(sampling.pop("json_schema"))}
     either = {"type": "or", "elements": [calls, answer]}
     return sampling | {"structural_tag": json.dumps({"type": "structural_tag", "format": either})}

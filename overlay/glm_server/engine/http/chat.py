@@ -16,14 +16,14 @@ from glm_server.engine.http import call_or_answer
 def switch_thinking(
     _stock: Callable[..., None], _serving: Any, request: Any, enabled: bool
 ) -> None:
-    """Stock refuses Anthropic's `thinking: disabled` where the template has no switch."""
+    """sglang refuses Anthropic's `thinking: disabled` where the template has no switch."""
     request.chat_template_kwargs = (request.chat_template_kwargs or {}) | {
         "enable_thinking": enabled
     }
 
 
 def prepare(
-    stock: Callable[..., Any], serving: Any, request: Any, *args: Any, **options: Any
+    original: Callable[..., Any], serving: Any, request: Any, *args: Any, **options: Any
 ) -> Any:
     """Chat, Responses and Messages requests all pass here on their way to the template."""
     if prepared := request.__dict__.pop("prepared", None):
@@ -32,7 +32,7 @@ def prepare(
         request.model = serving.tokenizer_manager.served_model_name
     adapt(request, abilities_of(serving.tokenizer_manager.tokenizer))
     is_answering = has_closed_reasoning(request)
-    result = stock(serving, request, *args, **options)
+    result = original(serving, request, *args, **options)
     result.require_reasoning = result.require_reasoning and not is_answering
     either = call_or_answer.constraint_for(
         request, has_format=options.get("output_constrained", False)
@@ -56,18 +56,20 @@ class AnySchema:
 
 
 async def create_response(
-    stock: Callable[..., Awaitable[Any]], serving: Any, request: Any, *args: Any
+    original: Callable[..., Awaitable[Any]], serving: Any, request: Any, *args: Any
 ) -> Any:
     if exchange := current.get():
         request._tool_state = ResponseToolState(names=exchange.request.tool_names)
     request.store = request.store and serving.enable_response_store
     request.model = request.model or serving.tokenizer_manager.served_model_name
-    return await stock(serving, request, *args)
+    return await original(serving, request, *args)
 
 
-def whole_output_limit(stock: Callable[..., Any], request: Any, *args: Any, **options: Any) -> Any:
-    """Stock keeps two tokens back, for markers that GLM does not have."""
-    sampling = call_or_answer.sampling_params(stock, request, *args, **options)
+def whole_output_limit(
+    original: Callable[..., Any], request: Any, *args: Any, **options: Any
+) -> Any:
+    """sglang keeps two tokens back, for markers that GLM does not have."""
+    sampling = call_or_answer.sampling_params(original, request, *args, **options)
     if request.max_output_tokens is not None:
         sampling["max_new_tokens"] = request.max_output_tokens
     return sampling

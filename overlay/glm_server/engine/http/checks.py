@@ -19,22 +19,22 @@ from glm_server.engine.http import request_ids
 from glm_server.engine.http.tokenizing import longest_prompt
 
 
-async def parse_body(stock: Callable[..., Any], *args: Any, **options: Any) -> Any:
+async def parse_body(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
     """sglang's validators take some fields' types for granted, and would answer 500."""
     try:
-        values, errors = await stock(*args, **options)
+        values, errors = await original(*args, **options)
     except (AttributeError, TypeError, LookupError) as error:
         raise HTTPException(400, f"a field of the request has the wrong type: {error}") from None
     # Each error repeats its input, which may be megabytes.
     return values, [{key: it[key] for key in ("type", "loc", "msg")} for it in errors[:8]]
 
 
-def expand(stock: Callable[[Any], None], request: Any) -> None:
+def expand(original: Callable[[Any], None], request: Any) -> None:
     request.is_single = True  # sglang's clean-up reads this, even after a refusal
     try:
         sequences = limits.check_before_expansion(request)
         is_named = request.rid is not None
-        stock(request)
+        original(request)
         if exchange := current.get():
             exchange.sequences = sequences
             if is_named:
@@ -46,9 +46,9 @@ def expand(stock: Callable[[Any], None], request: Any) -> None:
         raise ValueError(f"the request's fields do not fit together: {error}") from None
 
 
-def validate(stock: Callable[..., None], manager: Any, request: Any, ids: Sequence[int]) -> None:
-    if not hasattr(request, "return_logprob"):  # an embedding request, which stock refuses
-        return stock(manager, request, ids)
+def validate(original: Callable[..., None], manager: Any, request: Any, ids: Sequence[int]) -> None:
+    if not hasattr(request, "return_logprob"):  # an embedding request, which sglang refuses
+        return original(manager, request, ids)
     if len(ids) > longest_prompt(manager) and not manager.allow_auto_truncate:
         raise PromptTooLong(len(ids), longest_prompt(manager))
     sampling = request.sampling_params = dict(request.sampling_params)  # a batch shares one
@@ -62,7 +62,7 @@ def validate(stock: Callable[..., None], manager: Any, request: Any, ids: Sequen
     limits.check_sequence(request, ids, manager.model_config.vocab_size)
     limits.hold_logprobs(request, len(ids), exchange.sequences if exchange else 1, is_held)
     limits.make_schemas_enforceable(sampling)
-    stock(manager, request, ids)
+    original(manager, request, ids)
     if exchange:
         _check_queue(manager)
         budget = exchange.request.thinking_budget
@@ -83,12 +83,12 @@ def _check_queue(manager: Any) -> None:
 
 
 async def generate(
-    stock: Callable[..., AsyncGenerator], manager: Any, obj: Any, *args: Any, **options: Any
+    original: Callable[..., AsyncGenerator], manager: Any, obj: Any, *args: Any, **options: Any
 ) -> AsyncIterator[Any]:
     """Tells the relay how it went, before each route puts that into words of its own."""
     exchange = current.get() or Exchange("", Repaired(b""))
     try:
-        async with aclosing(stock(manager, obj, *args, **options)) as outputs:
+        async with aclosing(original(manager, obj, *args, **options)) as outputs:
             async for output in outputs:
                 finish = (
                     output["meta_info"].get("finish_reason") if isinstance(output, dict) else None
@@ -108,24 +108,24 @@ async def generate(
         raise
 
 
-def start_request(stock: Callable[..., None], manager: Any, obj: Any, *args: Any) -> None:
+def start_request(original: Callable[..., None], manager: Any, obj: Any, *args: Any) -> None:
     """A whole reply's first token never reaches `generate`, so the request's state reports it."""
-    stock(manager, obj, *args)
+    original(manager, obj, *args)
     if tally := current_tally.get():
         for rid in [obj.rid] if isinstance(obj.rid, str) else obj.rid:
             tally.clocks.append(manager.rid_to_state[rid].time_stats)
 
 
-async def send(stock: Callable[..., Awaitable[None]], manager: Any, request: Any) -> None:
+async def send(original: Callable[..., Awaitable[None]], manager: Any, request: Any) -> None:
     """The `n` choices of a prompt share their options. Each gets the next seed."""
     if (shared := request.sampling_params).sampling_seed is not None:
         request.sampling_params = copy.copy(shared)
         shared.sampling_seed += 1
-    await stock(manager, request)
+    await original(manager, request)
 
 
-def detokenize(stock: Callable[..., Any], serving: Any, request: Any, *rest: Any) -> Any:
+def detokenize(original: Callable[..., Any], serving: Any, request: Any, *rest: Any) -> Any:
     is_batch = request.tokens and isinstance(request.tokens[0], list)
     for ids in request.tokens if is_batch else [request.tokens]:
         limits.check_ids(ids, serving.tokenizer_manager.model_config.vocab_size)
-    return stock(serving, request, *rest)
+    return original(serving, request, *rest)

@@ -11,10 +11,10 @@ from glm_server.base import heartbeat
 _last_output = 0.0
 
 
-async def note_output(stock: Callable[..., Awaitable[None]], *args: Any) -> None:
+async def note_output(original: Callable[..., Awaitable[None]], *args: Any) -> None:
     global _last_output
     _last_output = time.time()
-    await stock(*args)
+    await original(*args)
 
 
 def last_progress() -> float:

@@ -108,7 +108,7 @@ def _result(events: list[Event]) -> Any:
 
 
 def whole_calls(
-    stock: Callable[..., Any],
+    original: Callable[..., Any],
     serving: Any,
     text: str,
     tools: Any,
@@ -116,8 +116,8 @@ def whole_calls(
     *args: Any,
     **options: Any,
 ) -> Any:
-    """Stock says that the model has called a tool even if it stopped halfway through the call."""
-    before, result = dict(finish), stock(serving, text, tools, finish, *args, **options)
+    """sglang says that the model has called a tool even if it stopped halfway through the call."""
+    before, result = dict(finish), original(serving, text, tools, finish, *args, **options)
     try:
         for call in result.tool_calls or ():
             json.loads(call.function.arguments)
@@ -127,17 +127,17 @@ def whole_calls(
 
 
 async def stream_in_order(
-    stock: Callable[..., AsyncIterator[str]],
+    original: Callable[..., AsyncIterator[str]],
     serving: Any,
     index: int,
     delta: str,
     *args: Any,
     **options: Any,
 ) -> AsyncIterator[str]:
-    """Stock sends a chunk's text before its calls, which would cut into a call that ends there."""
+    """sglang sends a chunk's text before its calls, which would cut into a call that ends there."""
     *pieces, last = re.split("(?<=>)(?=.)", delta, flags=re.DOTALL)
     for piece in pieces:
-        async for chunk in stock(serving, index, piece, *args, **options | {"flush": False}):
+        async for chunk in original(serving, index, piece, *args, **options | {"flush": False}):
             yield chunk
-    async for chunk in stock(serving, index, last, *args, **options):
+    async for chunk in original(serving, index, last, *args, **options):
         yield chunk

@@ -24,11 +24,13 @@ def restore_ids(output: Any, exchange: Exchange) -> None:
         facts["id"] = exchange.client_ids.get(facts["id"], facts["id"])
 
 
-def abort(stock: Callable[..., None], manager: Any, rid: str = "", abort_all: bool = False) -> None:
+def abort(
+    original: Callable[..., None], manager: Any, rid: str = "", abort_all: bool = False
+) -> None:
     """An admin's /abort_request may name a request as its client did."""
-    stock(manager, rid, abort_all)
+    original(manager, rid, abort_all)
     if current.get() is None:
         for exchange in open_exchanges():
             for own, chosen in exchange.client_ids.items():
                 if chosen == rid:
-                    stock(manager, own)
+                    original(manager, own)

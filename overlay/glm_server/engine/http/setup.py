@@ -31,7 +31,7 @@ from glm_server.engine.hooks.notices import drop_false_alarms
 from glm_server.engine.http.health import count_only_progress
 from glm_server.engine.http.state import describe
 from glm_server.planning.geometry import SPARE_TOKENS
-from glm_server.serving.settings import handed_over
+from glm_server.serving.settings import engine_settings
 
 _reloads: list[Callable[[], None]] = []  # of the files that may change while it serves
 
@@ -45,7 +45,7 @@ def protect(server_args: Any, access: Access) -> None:
         entry for entry in app.user_middleware if entry.cls is not CORSMiddleware
     ]
     app.add_middleware(Relay, context=lambda: int(_manager().context_len))
-    ledger, settings = Ledger(), handed_over()
+    ledger, settings = Ledger(), engine_settings()
     most_open = settings.max_requests_per_key
     app.add_middleware(Meter, ledger=ledger, most_open=most_open, exempt=access.probe)
     app.add_middleware(StatusPage, ledger=ledger, describe=_describe, needs_key=access.needs_key)
@@ -73,7 +73,7 @@ def _refuse_ways_around(args: Any, access: Access) -> None:
         reasons.append(Refusal("sglang's key options", "show the key in its log", remedy))
     if not access.needs_key and not ipaddress.ip_address(args.host).is_loopback:
         reasons.append(Refusal(f"--host {args.host}", "needs an API key", "give --api-key-file"))
-    if args.ssl_certfile and not handed_over().tls_cert:
+    if args.ssl_certfile and not engine_settings().tls_cert:
         reasons.append(Refusal("sglang's TLS options", "are not checked", "use --tls-cert"))
     others = ("grpc_port", "grpc_mode", "smg_grpc_mode", "use_ray", "encoder_only")
     used = [f"--{name.replace('_', '-')}" for name in others if getattr(args, name)]
@@ -92,16 +92,16 @@ async def _describe() -> dict[str, Any]:
     return await describe(_manager())
 
 
-def use_our_connections(stock: Callable[[Any], None], config: Any) -> None:
+def use_our_connections(original: Callable[[Any], None], config: Any) -> None:
     config.http = Connection
-    stock(config)
+    original(config)
     if config.ssl:
         _reloads.append(
             Renewal(config.ssl, Path(config.ssl_certfile), Path(config.ssl_keyfile)).reload
         )
 
 
-def adopt_engine(stock: Callable[[Any], None], state: Any) -> None:
+def adopt_engine(original: Callable[[Any], None], state: Any) -> None:
     """The workers have started, and have said how large their pool is."""
     manager, pool = state.tokenizer_manager, state.scheduler_info["max_total_num_tokens"]
     # A flag, or memory in use, can make it smaller than planned. sglang would take a prompt
@@ -109,16 +109,16 @@ def adopt_engine(stock: Callable[[Any], None], state: Any) -> None:
     context = min(manager.context_len, pool - SPARE_TOKENS)
     manager.context_len = manager.model_config.context_len = context
     count_only_progress(manager)
-    stock(state)
+    original(state)
 
 
-def schedulers_to_wait_for(stock: Callable[[], list[Any]]) -> list[Any]:
+def schedulers_to_wait_for(original: Callable[[], list[Any]]) -> list[Any]:
     """At a stop, once all replies are out. A pipeline's loop ignores the request to end."""
-    return stock() if _manager().server_args.pp_size == 1 else []
+    return original() if _manager().server_args.pp_size == 1 else []
 
 
 def once_serving(_stock: Callable[[Any], None], _server_args: Any) -> None:
-    """Stock only freezes the garbage collector, over HTTP, by a route that the gate closes."""
+    """sglang only freezes the garbage collector, over HTTP, by a route that the gate closes."""
     # A failing start joins the caller's thread, and no request would ever come.
     threading.Thread(target=_accompany, args=(_manager(),), daemon=True).start()
 
@@ -135,7 +135,7 @@ def _accompany(manager: Any) -> None:
             reload()
 
 
-def cut_replies_first(stock: Callable[..., None], *args: Any, **options: Any) -> None:
-    """A worker has died, and stock kills this process at once."""
+def cut_replies_first(original: Callable[..., None], *args: Any, **options: Any) -> None:
+    """A worker has died, and sglang kills this process at once."""
     cut_replies()
-    asyncio.get_running_loop().call_later(0.3, partial(stock, *args, **options))
+    asyncio.get_running_loop().call_later(0.3, partial(original, *args, **options))

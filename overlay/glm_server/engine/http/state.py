@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from glm_server.engine.http.tokenizing import longest_prompt
-from glm_server.serving.settings import handed_over
+from glm_server.serving.settings import engine_settings
 
 
 async def describe(manager: Any) -> dict[str, Any]:
     from sglang.srt.entrypoints.http_server import get_global_state  # which a worker never needs
 
-    arguments, settings, loads = manager.server_args, handed_over(), await manager.get_loads()
+    arguments, settings, loads = manager.server_args, engine_settings(), await manager.get_loads()
     return {
         "model": manager.served_model_name,
         "file": Path(manager.model_path).name,

@@ -45,22 +45,22 @@ def append_prefix(_stock: Any, serving: Any, ids: list[int], prefix: str) -> lis
 
 
 async def raw_prompt(
-    stock: Callable[..., Awaitable[Any]], manager: Any, text: Any, *args: Any
+    original: Callable[..., Awaitable[Any]], manager: Any, text: Any, *args: Any
 ) -> Any:
     if not isinstance(text, str):
-        return await stock(manager, text, *args)
+        return await original(manager, text, *args)
     return await asyncio.to_thread(
         lambda: (encoder_of(manager.tokenizer).encode(text, _limit(manager)), None)
     )
 
 
 async def tokenize_route(
-    stock: Callable[..., Coroutine], serving: Any, adapted: Any, request: Any, raw: Any
+    original: Callable[..., Coroutine], serving: Any, adapted: Any, request: Any, raw: Any
 ) -> Any:
     from sglang.srt.entrypoints.openai.protocol import TokenizeResponse
 
     if request.messages is not None:
-        return await off_the_loop(stock, serving, adapted, request, raw)
+        return await off_the_loop(original, serving, adapted, request, raw)
     manager, is_one = serving.tokenizer_manager, isinstance(request.prompt, str)
     texts = [request.prompt] if is_one else request.prompt
     tokens = await asyncio.to_thread(
@@ -73,13 +73,13 @@ async def tokenize_route(
     )
 
 
-async def off_the_loop(stock: Callable[..., Coroutine], *args: Any, **options: Any) -> Any:
+async def off_the_loop(original: Callable[..., Coroutine], *args: Any, **options: Any) -> Any:
     """For coroutines of sglang's that await nothing, and tokenize."""
-    return await asyncio.to_thread(lambda: asyncio.run(stock(*args, **options)))
+    return await asyncio.to_thread(lambda: asyncio.run(original(*args, **options)))
 
 
 async def prepare_ahead(
-    stock: Callable[..., Awaitable[Any]], serving: Any, request: Any, *args: Any
+    original: Callable[..., Awaitable[Any]], serving: Any, request: Any, *args: Any
 ) -> Any:
     """Messages would tokenize on the event loop. It finds the work done, in `chat.prepare`."""
     chat = serving.openai_serving_chat
@@ -90,4 +90,4 @@ async def prepare_ahead(
             )
         except ValueError as error:
             return serving._error_response(400, "invalid_request_error", str(error))
-    return await stock(serving, request, *args)
+    return await original(serving, request, *args)

@@ -8,11 +8,11 @@ from typing import Literal
 import torch
 
 from glm_server.kernels.ops import Ops, load_ops
-from glm_server.serving.settings import handed_over
+from glm_server.serving.settings import engine_settings
 
 
 def kernels_kind() -> Literal["triton", "torch"]:
-    choice = handed_over().kernels
+    choice = engine_settings().kernels
     on_gpu = choice == "auto" and torch.cuda.is_available()
     return "triton" if on_gpu or choice == "triton" else "torch"
 
