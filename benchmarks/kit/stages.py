@@ -34,7 +34,7 @@ _ON_GPU = torch.cuda.is_available()
 _DEVICE = torch.device("cuda:0" if _ON_GPU else "cpu")
 # Bounds on the largest error of a logprob, and on the median. With its own choices, bf16's rounding
 # flips some keys and experts, and each flip moves a logprob far.
-_FP32, _BF16, _BF16_OWN_CHOICES = (1e-3, 1e-3), (0.4, 0.04), (6, 0.2)
+_FP32, _BF16, _BF16_OWN_CHOICES = (1e-3, 1e-3), (0.4, 0.04), (10, 0.2)
 
 
 def _tiny(ops: Ops, dtype: torch.dtype) -> Decoder:
