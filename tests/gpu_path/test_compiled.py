@@ -50,8 +50,9 @@ def server(model, tmp_path_factory):
 @pytest.fixture
 def served(server, model):
     stop_ids = open_model(server.folder / "m.gguf").vocabulary.stop_ids()
-    prompts = [traffic.prompt(9), traffic.prompt(61)]
-    return Served(server, model.oracle, stop_ids, traffic.LOGIT_NOISE, prompts)
+    prompts = [traffic.prompt(9, seed=7), traffic.prompt(61, seed=7)]
+    with same_choices(server, model):  # one flipped expert moves a logit as far as a penalty does
+        yield Served(server, model.oracle, stop_ids, traffic.LOGIT_NOISE, prompts)
 
 
 def test_prompts(server, model):

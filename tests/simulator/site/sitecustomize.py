@@ -10,7 +10,7 @@ _STAND_INS = {
     "torch._inductor.compile_fx": "aten.refuse_inductor",
     "triton": "triton_jit.install",
     "glm_server.kernels.triton": "own_ops.install",
-    "glm_server.diagnostics.selftest.kernel_cases": "own_ops.shrink_self_check",
+    "glm_server.diagnostics.selftest.kernel_cases": "self_check.shrink",
     "glm_server.model.disk_reader": "hollow.install",
     "sglang.srt.entrypoints.engine": "forking.install",
     "sglang.kernels.jit.utils": "sglang_kernels.install_jit",
