@@ -13,13 +13,14 @@ _recipes:
 setup:
     #!/usr/bin/env bash
     set -euo pipefail
-    wanted=$({ pwd; cat pyproject.toml requirements*.lock; } | sha256sum)
+    wanted=$({ pwd; cat pyproject.toml requirements*.lock patches/*.patch; } | sha256sum)
     if [[ $(cat .venv/installed 2>/dev/null) != "$wanted" ]]; then
         command -v uv >/dev/null || { echo "uv is missing; run ./bootstrap setup" >&2; exit 2; }
         # A distribution's Python imports sglang a fifth faster than pyenv's. Triton needs its headers.
         first=; [[ ! -x /usr/bin/python3-config ]] || first=/usr/bin:
         [[ -x .venv/bin/python ]] || PATH=$first$PATH uv venv --clear --python '>=3.11,<3.13' .venv
-        uv pip sync --python .venv --require-hashes --compile-bytecode requirements*.lock
+        # A fresh sglang, since the one that is there may have an earlier release's patches.
+        uv pip sync --python .venv --require-hashes --compile-bytecode --reinstall-package sglang requirements*.lock
         uv pip install --python .venv --no-deps --editable .
         glm-server patch apply
         echo "$wanted" > .venv/installed

@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from glm_server.checkpoint.model import open_model
+from glm_server.checkpoint.local import open_model
 
 RUNS = 5
 # A child's peak includes its parent's memory at the fork, so the command reports its own.

@@ -19,7 +19,7 @@ import httpx
 import psutil
 
 from benchmarks.neighbours import Harm, measure_harms
-from glm_server.checkpoint.model import open_model
+from glm_server.checkpoint.local import open_model
 from glm_server.demo.lines import DEMO_MODEL
 from glm_server.diagnostics.selftest.temporary_server import temporary_server
 

@@ -22,7 +22,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from glm_server.checkpoint.model import open_model
+from glm_server.checkpoint.local import open_model
 from glm_server.kernels.ops import PackedMatrix, load_ops
 from glm_server.model.disk_reader import chunks_of, stream
 from glm_server.model.matrices import read_matrices

@@ -14,7 +14,7 @@ from glm_server.bench.model.synthetic_gguf import SyntheticGguf, Table
 from glm_server.checkpoint.full_size import HIDDEN
 
 _GLM = SyntheticGguf()
-_NEXTN: Table = {
+NEXTN: Table = {
     "nextn.eh_proj.weight": ((HIDDEN, 2 * HIDDEN), "Q8_0"),
     **{
         f"nextn.{norm}.weight": ((HIDDEN,), "F32")
@@ -36,7 +36,7 @@ def tensor_table() -> Table:
     table = _GLM.ends()
     for block in range(_GLM.layers + 1):
         table |= _GLM.layer(block)
-    table |= {f"blk.{_GLM.layers}.{name}": entry for name, entry in _NEXTN.items()}
+    table |= {f"blk.{_GLM.layers}.{name}": entry for name, entry in NEXTN.items()}
     for quant, roles in _EXCEPTIONS.items():
         for name in (f"blk.{role}.weight" for role in roles):
             table[name] = table[name][0], quant

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from transformers import GlmMoeDsaConfig, GlmMoeDsaForCausalLM
 
-from glm_server.checkpoint.quant_types import QUANT_TYPES, QuantType
+from glm_server.checkpoint.quant_types import GGUF_TYPES, QuantType
 from glm_server.kernels.samples import random_blocks
 from synthetic.gguf_writer import gguf_metadata, gguf_tensors, write_gguf
 from synthetic.tokenizer import build_tokenizer
@@ -80,7 +80,7 @@ class Tiny:
         return scores.gather(1, batch[0, 1:, None])[:, 0]
 
 
-def mixed_model(types: Sequence[str] = tuple(QUANT_TYPES), **changes: Any) -> Tiny:
+def mixed_model(types: Sequence[str] = tuple(GGUF_TYPES), **changes: Any) -> Tiny:
     """Each tensor has the next of `types` that fits it, and each layer has another layout."""
     model = random_model(tiny_config(**changes))
     views = gguf_tensors(model.state_dict(), model.config)
@@ -92,7 +92,7 @@ def mixed_model(types: Sequence[str] = tuple(QUANT_TYPES), **changes: Any) -> Ti
     views["blk.2.attn_kv_b.weight"] = layers[2].self_attn.kv_b_proj.weight.numpy()
     views["blk.3.ffn_gate_up_exps.weight"] = layers[3].mlp.experts.gate_up_proj.numpy()
 
-    rotation = [QUANT_TYPES[name] for name in types]
+    rotation = [GGUF_TYPES[name] for name in types]
     tensors = {name: _encode(name, view, rotation) for name, view in views.items()}
     for name, view in views.items():
         if tensors[name][1] == gguf.GGMLQuantizationType.NVFP4:

@@ -8,7 +8,7 @@ from pathlib import Path
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from glm_server.checkpoint.vocabulary import pre_tokenizer
+from glm_server.checkpoint.gguf.vocabulary import pre_tokenizer
 from glm_server.demo.lines import (
     CALL,
     HELLO,

@@ -1,3 +1,4 @@
+import json
 import os
 from pathlib import Path
 
@@ -54,6 +55,37 @@ def tiny_safetensors(tiny, tmp_path_factory):
     model.save_pretrained(folder)
     build_tokenizer().save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def quantized():
+    from synthetic.safetensors_writer import quantized_model
+
+    return quantized_model()
+
+
+@pytest.fixture(scope="session")
+def quantized_folder(quantized, tmp_path_factory):
+    """Every format of safetensors in one model. Its config and its code must both be ignored."""
+    folder = quantized.write(tmp_path_factory.mktemp("quantized") / "my model")
+    claims = {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["*"]}
+    code = {"AutoConfig": "code.Config", "AutoModelForCausalLM": "code.Model"}
+    stated = {
+        "quantization_config": claims,
+        "auto_map": code,
+        "index_share_for_mtp_iteration": True,
+    }
+    (folder / "config.json").write_text(json.dumps(quantized.metadata | stated))
+    (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": claims}))
+    (folder / "code.py").write_text("import os; os.abort()")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def hollow_nvfp4(tmp_path_factory):
+    from synthetic.hollow_safetensors import write_hollow_nvfp4
+
+    return write_hollow_nvfp4(tmp_path_factory.mktemp("hollow-nvfp4"))
 
 
 @pytest.fixture(scope="session")

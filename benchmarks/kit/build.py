@@ -17,7 +17,7 @@ from torch import Tensor
 from benchmarks.kit import peers
 from glm_server.base.errors import Refusal, exit_on_refusal
 from glm_server.bench.kernels.peers import SPARSE_MLA
-from glm_server.checkpoint.model import open_model
+from glm_server.checkpoint.local import open_model
 from glm_server.diagnostics.kernel_report.architectures import ARCHITECTURES
 from glm_server.kernels import reference
 from glm_server.model.loading import Loader

@@ -18,7 +18,7 @@ import torch
 
 from glm_server.base.errors import exit_on_refusal
 from glm_server.bench.model.settings import BenchSettings
-from glm_server.checkpoint.model import open_model
+from glm_server.checkpoint.local import open_model
 from glm_server.kernels.ops import Kind, Ops, load_ops
 from glm_server.kernels.triton.runtime.graphs import capture
 from glm_server.kernels.triton.runtime.launch import recording, target_of

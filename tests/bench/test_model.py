@@ -12,7 +12,7 @@ from glm_server.bench.model.run import run_benchmark
 from glm_server.bench.model.settings import BenchSettings
 from glm_server.bench.model.sparse_file import write_set
 from glm_server.bench.model.synthetic_gguf import SyntheticGguf
-from glm_server.checkpoint.model import open_model
+from glm_server.checkpoint.local import open_model
 from glm_server.kernels.ops import load_ops
 from glm_server.model.loading import Loader
 from glm_server.model.standalone.scoring import next_token_logprobs
@@ -59,6 +59,14 @@ def test_it_times_a_rank_of_an_uneven_split(tp, shards):
     settings = BenchSettings(tp=tp, shards=shards, layers=2, batches=[2], contexts=[64], prompt=64)
     results = run_benchmark(replace(settings, toy=True)).results
     assert [it.case for it in results if it.microseconds > 0] == ["decode 2 at 64", "prefill 64"]
+
+
+def test_the_nvfp4_mix_has_scaled_experts_and_all_else_in_bf16(tmp_path):
+    model = open_model(write_set(SyntheticGguf("NVFP4", 2, 1).as_toy(), tmp_path))
+    assert {it.type.name for it in model.tensors.values()} == {"NVFP4", "BF16", "F32"}
+    assert model.tensors["blk.1.ffn_up_exps.scale"].shape == (16,)
+    settings = BenchSettings("NVFP4", 2, 2, batches=[2], contexts=[64], prompt=64, toy=True)
+    assert [it.case for it in run_benchmark(settings).results] == ["decode 2 at 64", "prefill 64"]
 
 
 def test_experts_in_ram_are_timed_with_their_hit_rates(tmp_path):

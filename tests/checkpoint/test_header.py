@@ -8,10 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from glm_server.base.errors import Refusal
-from glm_server.checkpoint.header import Strings, parse_header, read_header
-from glm_server.checkpoint.model import check_model
-from glm_server.checkpoint.quant_types import QUANT_TYPES
-from glm_server.checkpoint.split_files import join_headers
+from glm_server.checkpoint.gguf.header import parse_header, read_header
+from glm_server.checkpoint.gguf.model import check_model
+from glm_server.checkpoint.gguf.split_files import join_headers
+from glm_server.checkpoint.metadata import Strings
+from glm_server.checkpoint.quant_types import GGUF_TYPES
 from glm_server.demo.lines import DEMO_MODEL
 from synthetic.gguf_writer import write_gguf
 
@@ -27,7 +28,7 @@ scalars = [
 ]
 values = st.one_of(*scalars, *(st.lists(kind, min_size=1, max_size=5) for kind in scalars))
 shapes = st.tuples(
-    st.sampled_from(sorted(QUANT_TYPES)), st.lists(st.integers(1, 3), min_size=1, max_size=4)
+    st.sampled_from(sorted(GGUF_TYPES)), st.lists(st.integers(1, 3), min_size=1, max_size=4)
 )
 
 
@@ -40,7 +41,7 @@ def test_the_type_table_is_what_gguf_can_dequantize():
     known = {
         k.name: (k.value, *gguf.GGML_QUANT_SIZES[k]) for k in {*gguf.quants._type_traits, *floats}
     }
-    assert {q.name: (q.id, q.block_weights, q.block_bytes) for q in QUANT_TYPES.values()} == known
+    assert {q.name: (q.id, q.block_weights, q.block_bytes) for q in GGUF_TYPES.values()} == known
 
 
 @seeded
@@ -52,7 +53,7 @@ def test_the_type_table_is_what_gguf_can_dequantize():
 def test_it_reads_what_gguf_writes(tmp_path_factory, keys, tensors, alignment):
     encoded = {}
     for number, (name, (*outer, blocks)) in enumerate(tensors):
-        shape = (*outer, blocks * QUANT_TYPES[name].block_bytes)
+        shape = (*outer, blocks * GGUF_TYPES[name].block_bytes)
         encoded[f"t{number}"] = (
             np.full(shape, number + 1, np.uint8),
             gguf.GGMLQuantizationType[name],

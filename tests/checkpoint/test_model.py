@@ -3,9 +3,9 @@ import dataclasses
 import pytest
 
 from glm_server.base.errors import Refusal
-from glm_server.checkpoint.model import check_model, open_model
-from glm_server.checkpoint.safetensors import open_safetensors
-from glm_server.checkpoint.split_files import read_set
+from glm_server.checkpoint.gguf.model import check_model
+from glm_server.checkpoint.gguf.split_files import read_set
+from glm_server.checkpoint.local import open_model
 from synthetic.tokenizer import build_tokenizer
 
 GLM_52_INDEXERS = [0, 1, *range(2, 78, 4)]
@@ -28,7 +28,7 @@ def test_the_config_is_that_of_transformers(tiny, tiny_file, tiny_safetensors):
     assert shared == {key: expected[key] for key in shared} | {
         "architectures": ["GlmMoeDsaForCausalLM"]
     }
-    assert open_safetensors(tiny_safetensors).config == config
+    assert open_model(tiny_safetensors).config == config
 
 
 @pytest.mark.parametrize("text", ["Hello!", "<|user|>it's 1234567\n\n <think>中é", "  a  b\t", ""])

@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from glm_server.checkpoint.quant_types import QUANT_TYPES
+from glm_server.checkpoint.quant_types import GGUF_TYPES
 from synthetic.tiny import VOCABULARY, mixed_model, prompt
+from synthetic.tokenizer import build_tokenizer
 from tests.support.agreement import (
     assert_holds_what_was_planned,
     decode_errors,
@@ -34,7 +35,7 @@ def two_ranks(tiny_file, tmp_path_factory):
 
 
 def test_the_model_holds_every_type(tiny):
-    assert {quant.name for _, quant in tiny.tensors.values()} == set(QUANT_TYPES)
+    assert {quant.name for _, quant in tiny.tensors.values()} == set(GGUF_TYPES)
 
 
 def test_chunked_prefill_on_two_ranks(two_ranks, tiny):
@@ -93,10 +94,29 @@ def test_eight_heads_on_more_ranks(tmp_path, tp, shards):
         assert_holds_what_was_planned(server, *arguments)
 
 
-def test_a_safetensors_checkpoint(tiny, tiny_safetensors, tmp_path):
-    with serving(tmp_path, tiny_safetensors, *EXACTLY) as server:
-        assert all(map(is_exact, prefill_errors(server, tiny)))
-        assert_holds_what_was_planned(server, tiny_safetensors, *EXACTLY)
+@pytest.mark.parametrize(
+    "split",
+    [
+        ("--mtp", "--trust-remote-code", "--attention-backend=sm120_sparse_mla"),
+        pytest.param(
+            ("--tp=3", "--cache-shards=3", "--expert-ram=1GiB", "--expert-slots=2"),
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(("--pp=2", "--ram-cache=1GiB"), marks=pytest.mark.slow),
+    ],
+    ids=["drafting", "uneven", "pipeline"],
+)
+def test_every_format_of_safetensors(quantized, quantized_folder, tmp_path, split):
+    with serving(tmp_path, quantized_folder, *EXACTLY, *split) as server:
+        assert all(map(is_exact, prefill_errors(server, quantized)))
+        assert is_exact(decode_errors(quantized, prompt(60), server.generate(prompt(60), 8)))
+        chat = {"messages": [{"role": "user", "content": "Hello!"}]}
+        expected = build_tokenizer().apply_chat_template(
+            chat["messages"], add_generation_prompt=True
+        )
+        assert server.request("/v1/tokenize", chat)["tokens"] == expected["input_ids"]
+        if "--tp=3" in split:
+            assert_holds_what_was_planned(server, quantized_folder, *EXACTLY, *split)
 
 
 def test_bf16_with_an_fp8_cache(tiny, tiny_file, tmp_path):

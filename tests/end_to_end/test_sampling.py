@@ -8,7 +8,7 @@ import httpx
 import pytest
 import torch
 
-from glm_server.checkpoint.model import open_model
+from glm_server.checkpoint.local import open_model
 from glm_server.demo.lines import DEMO_MODEL, GREETING
 from synthetic.tiny import Tiny
 from tests.support.agreement import EXACT, decode_errors, is_exact

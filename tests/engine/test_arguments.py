@@ -68,6 +68,23 @@ def test_no_card_changes_the_backend_or_the_cache_layout(resolve, on_card, capab
     assert (graphs.decode.backend, graphs.prefill.backend) == ("full", "disabled")
 
 
+def test_plain_sglang_keeps_its_own_class_for_a_folder_unless_ours_is_named(
+    resolve, on_card, tiny_safetensors
+):
+    ours = str(tiny_safetensors / "config.json"), "sm120_sparse_mla", "gguf"
+    on_cpu = resolve(model=tiny_safetensors)
+    card = on_card((9, 0))
+    named = resolve(*card, "--attention-backend=sm120_sparse_mla", model=tiny_safetensors)
+    for args in on_cpu, named:
+        assert (args.model_path, args.attention_backend, args.load_format) == ours
+    args = resolve(*card, model=tiny_safetensors)
+    assert (args.model_path, args.attention_backend, args.load_format) == (
+        str(tiny_safetensors),
+        "dsa",
+        "auto",
+    )
+
+
 def test_an_old_card_and_float32_are_refused_on_a_gpu(resolve, on_card, capsys):
     with pytest.raises(SystemExit, match="2"):
         resolve(*on_card((7, 5)), "--dtype", "float32")
@@ -92,9 +109,10 @@ def test_every_reason_is_listed_at_once(resolve, capsys):
     [
         (["--tp", "4"], "use --tp 1, 2"),
         (["--tp", "2", "--ep-size", "2"], "--ep-size 2"),
-        (["--enable-return-routed-experts"], "does not work with a GLM-5 GGUF"),
-        (["--offload-group-size", "2"], "does not work with a GLM-5 GGUF"),
+        (["--enable-return-routed-experts"], "does not work with glm-server's decoder"),
+        (["--offload-group-size", "2"], "does not work with glm-server's decoder"),
         (["--json-model-override-args", '{"hidden_act": "gelu"}'], "cannot change hidden_act"),
+        (["--fp4-gemm-backend", "marlin"], "does not work with glm-server's decoder"),
         (["--attention-backend", "torch_native"], "attends densely"),
         (["--attention-backend", "dsa"], "fuses wk and weights_proj"),
     ],
@@ -106,7 +124,7 @@ def test_refused(resolve, capsys, flags, phrase):
 
 
 def test_overrides_reach_our_decoder(sglang_plugin, tiny_file):
-    from glm_server.engine.hooks.gguf_files import glm_model, with_overrides
+    from glm_server.engine.hooks.model_files import glm_model, with_overrides
 
     config = glm_model(str(tiny_file)).config
     rope = {"rope_type": "default", "rope_theta": 5.0}

@@ -7,7 +7,7 @@ Extend this one instead.
 import pytest
 import torch
 
-from glm_server.checkpoint.model import open_model
+from glm_server.checkpoint.local import open_model
 from tests.gpu_path import traffic
 from tests.gpu_path.traffic import BEYOND_TOP_K, UNCACHED, WITHIN_TOP_K
 from tests.support.bf16 import SAME_CHOICES, same_choices

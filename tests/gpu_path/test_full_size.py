@@ -18,13 +18,15 @@ def plan_of(*arguments, **variables):
 
 
 @pytest.mark.parametrize(
-    ("count", "flags"),
+    ("model", "count", "flags"),
     [
-        (3, [FEW_GRAPHS]),
-        pytest.param(4, ["--mtp", "--cache-shards=2"], marks=pytest.mark.gpu_path_full),
+        ("hollow", 3, [FEW_GRAPHS]),
+        pytest.param("hollow", 4, ["--mtp", "--cache-shards=2"], marks=pytest.mark.gpu_path_full),
+        pytest.param("hollow_nvfp4", 8, [FEW_GRAPHS], marks=pytest.mark.gpu_path_full),
     ],
 )
-def test_what_was_planned_is_served(hollow, tmp_path, count, flags):
+def test_what_was_planned_is_served(request, tmp_path, model, count, flags):
+    hollow = request.getfixturevalue(model)
     variables = cards(tmp_path, count, "hollow", SIMCARD_LATE="0")
     plan = plan_of(hollow, *flags, **variables)
     with simulated_server(tmp_path, hollow, *flags, "--stall-timeout=900", **variables) as server:
@@ -44,7 +46,7 @@ def test_what_was_planned_is_served(hollow, tmp_path, count, flags):
 def test_idle_cards_admit_the_least_ram_that_the_plan_names(
     hollow, tmp_path, monkeypatch, is_named, context
 ):
-    from glm_server.checkpoint.model import open_model
+    from glm_server.checkpoint.local import open_model
     from glm_server.serving.memory_check import Machine
     from glm_server.serving.settings import Settings
 

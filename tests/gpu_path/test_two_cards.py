@@ -2,7 +2,7 @@
 
 import pytest
 
-from glm_server.checkpoint.model import open_model
+from glm_server.checkpoint.local import open_model
 from glm_server.demo.lines import DEMO_MODEL, GREETING, HELLO
 from glm_server.diagnostics.selftest.run import resumes_from_ram
 from glm_server.serving.client import Client

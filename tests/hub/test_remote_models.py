@@ -108,6 +108,17 @@ def test_a_gated_repository_and_its_token(hub, cli):
     assert hub.tokens_seen_by_cdn == []
 
 
+@pytest.mark.parametrize("command", ["inspect", "plan", "serve", "pull"])
+def test_exl3_is_named_before_any_download(hub, cli, tiny_safetensors, tmp_path, command):
+    config = json.loads((tiny_safetensors / "config.json").read_text())
+    (changed := tmp_path / "changed").write_text(
+        json.dumps(config | {"quantization_config": {"quant_method": "exl3"}})
+    )
+    hub.publish({path.name: path for path in tiny_safetensors.iterdir()} | {"config.json": changed})
+    assert_refused(cli(command, REPO), "EXL3")
+    assert hub.sent["model.safetensors"] == 0
+
+
 def test_a_safetensors_checkpoint_is_planned_and_pulled(hub, cli, tiny_safetensors):
     hub.publish({path.name: path for path in tiny_safetensors.iterdir()})
     assert json.loads(cli("plan", REPO, "--gpus", "2x24", "--json").stdout)["tp"] == 2

@@ -19,7 +19,19 @@ def assert_close(result, expected, tolerance):
     assert not errors.numel() or errors.max() <= 2 * tolerance * expected.abs().max()
 
 
+def _decoded_fp8(name, blocks):
+    width, scale_bytes = (128, 4) if name == "FP8" else (32, 1)
+    scales, codes = blocks.unflatten(-1, (-1, scale_bytes + width)).split([scale_bytes, width], -1)
+    if name == "FP8":
+        scales = scales.contiguous().view(torch.float32).double()
+    else:
+        scales = 2.0 ** (scales.double() - 127).where(scales < 255, torch.nan)
+    return (e4m3_values(codes).where(codes & 127 != 127, torch.nan) * scales).flatten(-2).float()
+
+
 def decoded(name, blocks):
+    if name in ("FP8", "MXFP8"):
+        return _decoded_fp8(name, blocks)
     return torch.from_numpy(gguf.dequantize(blocks.numpy(), gguf.GGMLQuantizationType[name]).copy())
 
 

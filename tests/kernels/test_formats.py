@@ -1,4 +1,4 @@
-"""Repacking and decoding, held against the `gguf` package."""
+"""Repacking and decoding, held against the `gguf` package, and for FP8 against float64."""
 
 import numpy as np
 import pytest
@@ -13,7 +13,7 @@ every_type = pytest.mark.parametrize("name", QUANT_TYPES)
 
 
 @every_type
-def test_any_bytes_decode_exactly_as_gguf_has_them(triton_ops, device, name):
+def test_any_bytes_decode_exactly(triton_ops, device, name):
     quant = QUANT_TYPES[name]
     blocks = torch.randint(256, (2, 19, quant.row_bytes(512)), dtype=torch.uint8)
     matrix = samples.loaded(triton_ops, quant, blocks.to(device))
@@ -30,6 +30,15 @@ def test_matmuls_decode_in_bf16(triton_ops, device, name):
     x = torch.randn(5, 256, dtype=torch.bfloat16)
     result = triton_ops.linear(x.to(device), [matrix])
     assert_close(result, x.double() @ weights[0].T, TOLERANCE[x.dtype])
+
+
+def test_an_fp8_scale_is_not_rounded_to_bf16(triton_ops, device):
+    """This one lies halfway between two bf16s, where rounding would move all its weights alike."""
+    blocks = samples.random_blocks(QUANT_TYPES["FP8"], 1, 64, 256, "cpu")
+    blocks.view(-1, 132)[:, :4] = torch.tensor([1 + 2.0**-8]).view(torch.uint8)
+    matrix = samples.loaded(triton_ops, QUANT_TYPES["FP8"], blocks.to(device))
+    columns = triton_ops.linear(torch.eye(256, dtype=torch.bfloat16, device=device)[:8], [matrix])
+    assert torch.equal(columns.cpu(), decoded("FP8", blocks)[0, :, :8].T.bfloat16())
 
 
 @every_type

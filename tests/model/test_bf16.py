@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from glm_server.checkpoint.model import open_model
+from glm_server.checkpoint.local import open_model
 from glm_server.kernels.ops import load_ops
 from glm_server.model.loading import Loader
 from synthetic.tiny import TOP_K, mixed_model, prompt

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from glm_server.base.errors import Refusal
-from glm_server.checkpoint.header import TensorInfo
-from glm_server.checkpoint.model import open_model
+from glm_server.checkpoint.local import open_model
 from glm_server.checkpoint.quant_types import QUANT_TYPES
+from glm_server.checkpoint.tensors import TensorInfo
 from glm_server.demo.lines import DEMO_MODEL
 from glm_server.kernels.ops import load_ops
 from glm_server.model import disk_reader

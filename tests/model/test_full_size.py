@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from glm_server.checkpoint.model import open_model
+from glm_server.checkpoint.local import open_model
 from glm_server.kernels.ops import load_ops
 from glm_server.model.collectives import SingleRank
 from glm_server.model.loading import Loader

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from glm_server.base.errors import Refusal
-from glm_server.checkpoint.model import open_model
+from glm_server.checkpoint.local import open_model
 from glm_server.planning.budget import Workload, budget_of
 from glm_server.planning.plan import make_plan
 from glm_server.planning.remedies import remedies_for

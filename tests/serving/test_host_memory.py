@@ -3,7 +3,7 @@ import resource
 import pytest
 
 from glm_server.base.errors import Refusal
-from glm_server.checkpoint.model import open_model
+from glm_server.checkpoint.local import open_model
 from glm_server.machine.memory import Ram, usable_ram
 from glm_server.planning.budget import Workload
 from glm_server.planning.plan import make_plan

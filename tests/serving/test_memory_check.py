@@ -4,7 +4,7 @@ import pynvml
 import pytest
 
 from glm_server.base.errors import Refusal
-from glm_server.checkpoint.model import open_model
+from glm_server.checkpoint.local import open_model
 from glm_server.machine import gpus, pcie
 from glm_server.planning.budget import Workload
 from glm_server.planning.sizes import GIB

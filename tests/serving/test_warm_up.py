@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from glm_server.checkpoint.model import open_model
+from glm_server.checkpoint.local import open_model
 from glm_server.kernels.ops import load_ops
 from glm_server.model.collectives import SingleRank
 from glm_server.model.loading import Loader

@@ -73,7 +73,7 @@ class Script:
 
 @contextlib.contextmanager
 def scripted_server(folder, context, *flags, **options):
-    from glm_server.checkpoint.model import open_model
+    from glm_server.checkpoint.local import open_model
     from synthetic.tiny import mixed_model
 
     file = mixed_model(("Q8_0",), max_position_embeddings=context).write(folder / "model.gguf")

@@ -1,15 +1,35 @@
-"""Typed access to GGUF metadata, refusing what is missing or malformed."""
+"""Typed access to a GGUF's metadata or a config.json, refusing what is missing or malformed."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 from glm_server.base.errors import Refusal
-from glm_server.checkpoint.header import Strings
 
 CONVERT_AGAIN = "download the model again, or convert it with a current llama.cpp"
+_LENGTH = struct.Struct("<Q")
+
+
+@dataclass(frozen=True)
+class Strings:
+    """An array of strings, decoded only when iterated."""
+
+    data: bytes
+    count: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __iter__(self) -> Iterator[str]:
+        data, position = self.data, 0
+        for _ in range(self.count):
+            start = position + 8
+            position = start + _LENGTH.unpack_from(data, position)[0]
+            yield data[start:position].decode(errors="replace")
 
 
 @dataclass(frozen=True)
@@ -17,9 +37,10 @@ class Metadata:
     file: str
     values: dict[str, Any]
     prefix: str = ""
+    remedy: str = CONVERT_AGAIN
 
     def under(self, prefix: str) -> Metadata:
-        return Metadata(self.file, self.values, f"{self.prefix}{prefix}.")
+        return replace(self, prefix=f"{self.prefix}{prefix}.")
 
     def __contains__(self, key: str) -> bool:
         return self.prefix + key in self.values
@@ -28,14 +49,16 @@ class Metadata:
         """The value of `key`, which is required unless it has a default."""
         value = self.values.get(self.prefix + key, default)
         if value is None:
-            raise Refusal(self.file, f"the key {self.prefix}{key} is missing", CONVERT_AGAIN)
+            raise Refusal(self.file, f"the key {self.prefix}{key} is missing", self.remedy)
         return value
 
     def invalid(self, key: str, expected: str) -> Refusal:
         value = self.values.get(self.prefix + key)
-        found = f"{len(value)} items" if isinstance(value, tuple | Strings) else repr(value)[:60]
+        found = (
+            f"{len(value)} items" if isinstance(value, tuple | list | Strings) else repr(value)[:60]
+        )
         return Refusal(
-            self.file, f"{self.prefix}{key} is {found}; expected {expected}", CONVERT_AGAIN
+            self.file, f"{self.prefix}{key} is {found}; expected {expected}", self.remedy
         )
 
     def integer(

@@ -1,45 +1,33 @@
-"""A GLM-5 GGUF, read and checked as a whole."""
+"""One description of a model, whichever format it was read from."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from pathlib import Path
 
-from glm_server.checkpoint.config import ARCHITECTURE, ModelConfig, check_architecture, read_config
-from glm_server.checkpoint.header import TensorInfo
-from glm_server.checkpoint.index_sharing import IndexSharing, decide_sharing
-from glm_server.checkpoint.metadata import Metadata
-from glm_server.checkpoint.split_files import GgufSet, read_set
-from glm_server.checkpoint.tensor_table import check_tensors
-from glm_server.checkpoint.vocabulary import Vocabulary, read_vocabulary
+from glm_server.base.errors import Refusal
+from glm_server.checkpoint.config import ModelConfig
+from glm_server.checkpoint.tensors import TensorInfo
+from glm_server.checkpoint.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class IndexSharing:
+    types: tuple[str, ...]  # "full" or "shared", for each layer
+    rule: str
+
+    def __str__(self) -> str:
+        full = self.types.count("full")
+        return f"{full} of {len(self.types)} layers run an indexer (decided by {self.rule})"
 
 
 @dataclass(frozen=True, eq=False)
-class GgufModel:
-    files: tuple[str, ...]
-    metadata: Metadata
+class Checkpoint:
+    path: str  # the file that opens it: a GGUF's first shard, or a folder's config.json
+    files: tuple[str, ...]  # those that hold weights
     config: ModelConfig
     sharing: IndexSharing
     vocabulary: Vocabulary
-    tensors: dict[str, TensorInfo]
+    tensors: dict[str, TensorInfo]  # under a GGUF's names
     skipped: dict[str, str]  # tensor name: reason
-
-
-def open_model(path: Path, index_sharing: str = "auto") -> GgufModel:
-    return check_model(read_set(path), index_sharing)
-
-
-def check_model(gguf: GgufSet, index_sharing: str = "auto") -> GgufModel:
-    metadata = Metadata(gguf.files[0], gguf.metadata)
-    check_architecture(metadata)
-    keys = metadata.under(ARCHITECTURE)
-    vocabulary = read_vocabulary(metadata)
-    sharing = decide_sharing(keys, gguf.tensors, index_sharing)
-    config = read_config(
-        keys,
-        vocab_size=len(vocabulary.tokens),
-        tied="output.weight" not in gguf.tensors,
-        indexer_types=sharing.types,
-    )
-    skipped = check_tensors(gguf, config)
-    return GgufModel(gguf.files, metadata, config, sharing, vocabulary, gguf.tensors, skipped)
+    # Only --mtp uses the NextN block, so a faulty one must not stop other starts.
+    nextn_fault: Refusal | None

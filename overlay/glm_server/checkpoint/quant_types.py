@@ -1,6 +1,6 @@
-"""The ggml tensor types that can be served.
+"""The types of weights that can be served.
 
-The `gguf` package has the same sizes, but takes seconds to import. A test compares the two.
+`gguf` has the same sizes for ggml's, and a test holds them against it. Importing it takes seconds.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ UNSERVED_MAINLINE_TYPES = {41: "Q1_0", 42: "Q2_0", 43: "F8_E4M3"}
 @dataclass(frozen=True)
 class QuantType:
     name: str
-    id: int
+    id: int | None  # ggml's
     block_weights: int
     block_bytes: int
     packed_bytes: int  # the bytes of 256 weights in the kernels' layout
@@ -28,7 +28,7 @@ class QuantType:
         return weights // self.block_weights * self.block_bytes
 
 
-QUANT_TYPES = {
+GGUF_TYPES = {
     quant.name: quant
     for quant in (
         QuantType("F32", 0, 1, 4, 1024),
@@ -59,7 +59,13 @@ QUANT_TYPES = {
         QuantType("NVFP4", 40, 64, 36, 144),
     )
 }
-QUANT_TYPES_BY_ID = {quant.id: quant for quant in QUANT_TYPES.values()}
+QUANT_TYPES_BY_ID = {quant.id: quant for quant in GGUF_TYPES.values()}
+FP8_BLOCK = 128
+# Only safetensors have these. `rows.py` puts their blocks together: a scale, then e4m3 codes.
+QUANT_TYPES = GGUF_TYPES | {
+    "FP8": QuantType("FP8", None, FP8_BLOCK, 4 + FP8_BLOCK, 264),  # the scale is an fp32
+    "MXFP8": QuantType("MXFP8", None, 32, 33, 264),  # the scale is 2 ** (byte - 127)
+}
 
 
 def round_up(value: int, multiple: int) -> int:

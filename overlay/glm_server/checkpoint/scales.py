@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from glm_server.base.errors import Refusal
-from glm_server.checkpoint.header import TensorInfo
+from glm_server.checkpoint.tensors import TensorInfo
 
 
 def scale_of(name: str, tensors: Mapping[str, TensorInfo]) -> TensorInfo | None:

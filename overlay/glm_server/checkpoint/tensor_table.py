@@ -3,48 +3,67 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 from glm_server.base.errors import Refusal
 from glm_server.checkpoint.config import ModelConfig
-from glm_server.checkpoint.header import TensorInfo
-from glm_server.checkpoint.metadata import CONVERT_AGAIN
 from glm_server.checkpoint.scales import check_scale, owner_of, scale_of
-from glm_server.checkpoint.split_files import GgufSet
+from glm_server.checkpoint.tensors import TensorInfo
 
 Shape = tuple[int, ...]
+FOR_QUANTIZED_ACTIVATIONS = "they are for quantized activations, and ours stay in bfloat16"
 
 
-def check_tensors(gguf: GgufSet, config: ModelConfig) -> dict[str, str]:
-    """Refuse a missing, misshapen or unknown tensor. Returns why each unused one is skipped."""
-    expected = _expected_shapes(config, gguf.tensors)
-    _check_shapes(gguf.files[0], gguf.tensors, expected)
-    skipped = {}
-    for name, tensor in gguf.tensors.items():
-        owner = owner_of(name, gguf.tensors) or tensor
-        if owner.name not in expected:
-            skipped[name] = _reason_to_skip(owner, config)
-        elif name.endswith(".input_scale"):
-            skipped[name] = "they are for quantized activations, and ours stay in bfloat16"
-    return skipped
+@dataclass(frozen=True)
+class TensorCheck:
+    file: str
+    tensors: Mapping[str, TensorInfo]
+    config: ModelConfig
+    remedy: str
+    name_in_file: Callable[[str], str] = str
+
+    def skipped(self) -> dict[str, str]:
+        """Refuses a missing, misshapen or unknown tensor. Says why each unused one is skipped."""
+        self._check_shapes(expected := _expected_shapes(self.config, self.tensors))
+        skipped = {}
+        for name, tensor in self.tensors.items():
+            owner = owner_of(name, self.tensors) or tensor
+            if owner.name not in expected:
+                if not (reason := _reason_to_skip(owner.name, self.config)):
+                    raise unknown_tensor(owner.file, self.name_in_file(owner.name))
+                skipped[name] = reason
+            elif name.endswith(".input_scale"):
+                skipped[name] = FOR_QUANTIZED_ACTIVATIONS
+        return skipped
+
+    def nextn_fault(self) -> Refusal | None:
+        """Why the model cannot draft, if it cannot."""
+        layer = self.config.num_hidden_layers
+        if not any(name.startswith(f"blk.{layer}.") for name in self.tensors):
+            return Refusal(self.file, "has no NextN block to draft with", "leave out --mtp")
+        try:
+            self._check_shapes(_layer(self.config, layer, self.tensors))
+        except Refusal as refusal:
+            return refusal
+        return None
+
+    def _check_shapes(self, expected: dict[str, Shape]) -> None:
+        if missing := [name for name in expected if name not in self.tensors]:
+            more = f" (and {len(missing) - 1} more)" if len(missing) > 1 else ""
+            cause = f"the tensor {self.name_in_file(missing[0])} is missing{more}"
+            raise Refusal(self.file, cause, self.remedy)
+        for name, shape in expected.items():
+            if (tensor := self.tensors[name]).shape != shape:
+                found = f"tensor {self.name_in_file(name)} has the shape {tensor.shape}"
+                raise Refusal(tensor.file, f"{found}; the metadata calls for {shape}", self.remedy)
+            if scale := scale_of(name, self.tensors):
+                check_scale(scale, tensor)
 
 
-def check_nextn(file: str, tensors: Mapping[str, TensorInfo], config: ModelConfig) -> None:
-    """Checks the NextN block. Only --mtp uses it, so a faulty one must not stop other starts."""
-    _check_shapes(file, tensors, _layer(config, config.num_hidden_layers, tensors))
-
-
-def _check_shapes(file: str, tensors: Mapping[str, TensorInfo], expected: dict[str, Shape]) -> None:
-    missing = [name for name in expected if name not in tensors]
-    if missing:
-        more = f" (and {len(missing) - 1} more)" if len(missing) > 1 else ""
-        raise Refusal(file, f"the tensor {missing[0]} is missing{more}", CONVERT_AGAIN)
-    for name, shape in expected.items():
-        if (tensor := tensors[name]).shape != shape:
-            cause = f"tensor {name} has the shape {tensor.shape}; the metadata calls for {shape}"
-            raise Refusal(tensor.file, cause, CONVERT_AGAIN)
-        if scale := scale_of(name, tensors):
-            check_scale(scale, tensor)
+def unknown_tensor(file: str, name: str) -> Refusal:
+    cause = f"the tensor {name} has no place in GLM-5, and ignoring it could change answers"
+    return Refusal(file, cause, "use another quant of this model, or upgrade glm-server")
 
 
 def _expected_shapes(config: ModelConfig, present: Mapping[str, TensorInfo]) -> dict[str, Shape]:
@@ -144,8 +163,8 @@ def _experts(config: ModelConfig, *, fused: bool) -> dict[str, Shape]:
     return shapes | {"ffn_gate_inp.weight": (count, hidden), "exp_probs_b.bias": (count,)}
 
 
-def _reason_to_skip(tensor: TensorInfo, config: ModelConfig) -> str:
-    if match := re.fullmatch(r"blk\.([0-9]+)\.(.+)", tensor.name):
+def _reason_to_skip(name: str, config: ModelConfig) -> str | None:
+    if match := re.fullmatch(r"blk\.([0-9]+)\.(.+)", name):
         beyond_trunk, role = int(match[1]) - config.num_hidden_layers, match[2]
         if 0 <= beyond_trunk < config.num_nextn_predict_layers:
             return "the NextN block only drafts tokens"
@@ -153,8 +172,4 @@ def _reason_to_skip(tensor: TensorInfo, config: ModelConfig) -> str:
             return "the layer reuses an earlier selection"
         if beyond_trunk < 0 and role in ("attn_kv_b.weight", "attn_k_b.weight", "attn_v_b.weight"):
             return "the file holds the same weights in another form"
-    raise Refusal(
-        tensor.file,
-        f"the tensor {tensor.name} has no place in GLM-5, and ignoring it could change answers",
-        "use another quant of this model, or upgrade glm-server",
-    )
+    return None

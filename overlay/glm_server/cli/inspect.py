@@ -8,11 +8,13 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from glm_server.checkpoint import full_size
-from glm_server.checkpoint.config import ARCHITECTURE, ModelConfig
-from glm_server.checkpoint.index_sharing import SHARING_CONTEXT
-from glm_server.checkpoint.local import foreign_architecture, servable
-from glm_server.checkpoint.safetensors import SafetensorsModel
-from glm_server.checkpoint.split_files import GgufSet
+from glm_server.checkpoint.config import ModelConfig
+from glm_server.checkpoint.gguf.config import ARCHITECTURE
+from glm_server.checkpoint.gguf.index_sharing import SHARING_CONTEXT
+from glm_server.checkpoint.gguf.split_files import GgufSet
+from glm_server.checkpoint.local import Headers, foreign_architecture, servable
+from glm_server.checkpoint.model import Checkpoint
+from glm_server.checkpoint.safetensors.config import MODEL_TYPE
 from glm_server.cli import options
 from glm_server.hub.source import locate
 from glm_server.planning.sizes import format_bytes
@@ -33,7 +35,7 @@ def inspect(
     facts: dict[str, Any] = {
         "name": name,
         "format": "gguf" if is_gguf else "safetensors",
-        "architecture": foreign or (ARCHITECTURE if is_gguf else "glm_moe_dsa"),
+        "architecture": foreign or (ARCHITECTURE if is_gguf else MODEL_TYPE),
         "servable": not foreign,
         "files": list(headers.files),
         "tensor_count": len(headers.tensors),
@@ -57,9 +59,11 @@ def inspect(
             "release": _release(name, config),
             "index_sharing_rule": checked.sharing.rule,
             "tp_sizes": splits,
+            "formats": _bytes_by_format(checked),
         }
         lines |= {"Release": facts["release"], **_shape(config)}
         lines |= {
+            "Formats": ", ".join(f"{it} {format_bytes(n)}" for it, n in facts["formats"].items()),
             "Index sharing": str(checked.sharing),
             "Splits": f"--tp {', '.join(map(str, splits))}",
         }
@@ -74,12 +78,19 @@ def inspect(
         print(f"  {role:<{width}}  {', '.join(f'{kind} {n}' for kind, n in counts.items())}")
 
 
-def _types_by_role(headers: GgufSet | SafetensorsModel) -> dict[str, dict[str, int]]:
+def _types_by_role(headers: Headers) -> dict[str, dict[str, int]]:
     roles: dict[str, Counter[str]] = defaultdict(Counter)
     for name, tensor in headers.tensors.items():
         role = re.sub(r"^blk\.\d+\.|^model\.(layers\.\d+\.)?|\.\d+(?=\.)|\.weight$", "", name)
         roles[role][tensor.type if isinstance(tensor.type, str) else tensor.type.name] += 1
     return {role: dict(roles[role].most_common()) for role in sorted(roles)}
+
+
+def _bytes_by_format(model: Checkpoint) -> dict[str, int]:
+    sizes: Counter[str] = Counter()
+    for tensor in model.tensors.values():
+        sizes[tensor.type.name] += tensor.bytes
+    return dict(sizes.most_common())
 
 
 def _release(name: str, config: ModelConfig) -> str:

@@ -9,9 +9,10 @@ from typing import Annotated, Any
 import typer
 
 from glm_server.base.errors import Refusal, TransientRefusal
-from glm_server.checkpoint.local import Model, foreign_architecture, servable
+from glm_server.checkpoint.gguf.split_files import GgufSet
+from glm_server.checkpoint.local import foreign_architecture, servable
 from glm_server.checkpoint.metadata import Metadata
-from glm_server.checkpoint.split_files import GgufSet
+from glm_server.checkpoint.model import Checkpoint
 from glm_server.cli import options, plan_choices, plan_report
 from glm_server.hub.source import Remote, locate
 from glm_server.machine.gpus import usable_bytes_of
@@ -46,7 +47,7 @@ def plan(
     machine = Machine(()) if cards else Machine.detect(settings.device)
     workload = settings.workload(on_cpu=not (cards or machine.gpus))
 
-    def planned(checked: Model) -> Plan:
+    def planned(checked: Checkpoint) -> Plan:
         if cards:
             return make_plan(checked, cards, workload)
         return machine.plan(checked, workload, only_free=False)
@@ -75,7 +76,7 @@ def plan(
 
 
 def _every_quant(
-    source: Remote, planned: Callable[[Model], Plan], index_sharing: str
+    source: Remote, planned: Callable[[Checkpoint], Plan], index_sharing: str
 ) -> list[dict[str, Any]]:
     repository, rows = source.repository, []
     for quant, paths in repository.quants().items():

@@ -16,7 +16,7 @@ from glm_server.api.access import Access
 from glm_server.api.connections import raise_descriptor_limit
 from glm_server.base.errors import Refusal, exit_on_refusal
 from glm_server.base.status import CUT_REPLIES_SIGNAL, report_progress
-from glm_server.serving.dry_run import DRY_RUN_VARIABLE, ONLY_PARSE
+from glm_server.serving.dry_run import DRY_RUN_VARIABLE
 
 
 @contextmanager
@@ -56,12 +56,11 @@ def main() -> None:
         with exit_on_refusal(), _refusing_arguments():
             server_args = prepare_server_args(sys.argv[1:])
             protect(server_args, Access.take_over())
-            if (dry_run := os.environ.get(DRY_RUN_VARIABLE)) != ONLY_PARSE:
-                server_args.resolve_once()
-                server_args.check_server_args()
+            server_args.resolve_once()
+            server_args.check_server_args()
         gc.freeze()
         gc.enable()
-        if not dry_run:
+        if not os.environ.get(DRY_RUN_VARIABLE):
             report_progress("Starting the workers")
             run_server(server_args)
     finally:

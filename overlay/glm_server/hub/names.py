@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import parse_qs, unquote, urlsplit
 
 from glm_server.base.errors import Refusal
-from glm_server.checkpoint.split_files import first_shards, is_gguf_name
+from glm_server.checkpoint.gguf.split_files import first_shards, is_gguf_name
 
 SAFETENSORS = "safetensors"  # the "quant" of a repository that holds a safetensors checkpoint
 CHECKPOINT_SUFFIXES = (".safetensors", ".json", ".jinja", ".model", ".txt")

@@ -15,10 +15,12 @@ from huggingface_hub import HfApi, errors, get_session, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
 from glm_server.base.errors import Refusal, TransientRefusal
-from glm_server.checkpoint.header import Header, parse_header
-from glm_server.checkpoint.parts import CutFile, cut_files
-from glm_server.checkpoint.safetensors import CONFIG, SafetensorsModel, parse_safetensors
-from glm_server.checkpoint.split_files import GgufSet, join_headers, shard_names
+from glm_server.checkpoint.gguf.header import Header, parse_header
+from glm_server.checkpoint.gguf.parts import CutFile, cut_files
+from glm_server.checkpoint.gguf.split_files import join_headers, shard_names
+from glm_server.checkpoint.local import Headers
+from glm_server.checkpoint.safetensors.folder import CONFIG, Folder, is_checkpoint
+from glm_server.checkpoint.safetensors.headers import read_headers
 from glm_server.hub.names import (
     CHECKPOINT_SUFFIXES,
     SAFETENSORS,
@@ -65,8 +67,11 @@ class Repository:
         """The files of each quant."""
         quants = {name: shard_names(first) for name, first in quants_among(self.files).items()}
         checkpoint = [p for p in self.files if "/" not in p and p.endswith(CHECKPOINT_SUFFIXES)]
-        if CONFIG in checkpoint and any(path.endswith(".safetensors") for path in checkpoint):
-            quants[SAFETENSORS] = checkpoint
+        if is_checkpoint(checkpoint) and (CONFIG in checkpoint or not quants):
+            # An index may name shards in a subfolder, but beside others they are another model's.
+            is_nested = not any(path.endswith(".safetensors") for path in checkpoint)
+            nested = [path for path in self.files if is_nested and path.endswith(".safetensors")]
+            quants[SAFETENSORS] = checkpoint + nested
         if not quants and not cut_files(self.files):
             raise Refusal(self.id, "holds no GGUF or safetensors model", "check the name")
         return quants
@@ -109,12 +114,12 @@ class Repository:
             raise Refusal(f"{self.id}/{missing[0]}", "this shard is missing", remedy)
         return [self.files[path] for path in paths]
 
-    def read_headers(self, quant: str) -> GgufSet | SafetensorsModel:
+    def read_headers(self, quant: str) -> Headers:
         files = self.files_of(quant)
         with ThreadPoolExecutor(16) as pool:
             if quant == SAFETENSORS:
                 sizes = {file.path: file.size for file in files}
-                return parse_safetensors(self.id, sizes, self._read, pool.map)
+                return read_headers(Folder(self.id, sizes, self._read), pool.map)
             return join_headers(list(pool.map(self._gguf_header, files)))
 
     def _gguf_header(self, file: RemoteFile) -> Header:

@@ -6,9 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from glm_server.checkpoint.local import read_local
-from glm_server.checkpoint.safetensors import SafetensorsModel
-from glm_server.checkpoint.split_files import GgufSet, is_gguf_name
+from glm_server.checkpoint.gguf.split_files import is_gguf_name
+from glm_server.checkpoint.local import Headers, read_local
 from glm_server.hub.names import HubName, holds, hub_name, label_of
 from glm_server.hub.store import find_record, records
 
@@ -20,7 +19,7 @@ if TYPE_CHECKING:
 class Local:
     path: Path
 
-    def read_headers(self) -> GgufSet | SafetensorsModel:
+    def read_headers(self) -> Headers:
         return read_local(self.path)
 
 
@@ -33,7 +32,7 @@ class Remote:
     def quant(self) -> str:
         return self.repository.choose(self.wanted_quant)
 
-    def read_headers(self) -> GgufSet | SafetensorsModel:
+    def read_headers(self) -> Headers:
         return self.repository.read_headers(self.quant)
 
 

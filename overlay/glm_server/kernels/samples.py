@@ -52,6 +52,15 @@ def random_blocks(
         blocks[..., 55] = blocks[..., 55] & 0x0F | 0x10
     elif quant.name == "MXFP4":
         blocks[..., 0] = 118 + blocks[..., 0] % 4
+    elif quant.name in ("FP8", "MXFP8"):
+        codes = torch.randn(*shape, quant.block_weights, device=device) * 64
+        blocks[..., -quant.block_weights :] = codes.to(torch.float8_e4m3fn).view(torch.uint8)
+        if quant.name == "FP8":
+            blocks[..., :4] = ((torch.rand(*shape, 1, device=device) + 0.5) * 3e-4).view(
+                torch.uint8
+            )
+        else:
+            blocks[..., 0] = 114 + blocks[..., 0] % 3
     elif quant.name == "NVFP4":
         blocks[..., :4] %= 12
     else:

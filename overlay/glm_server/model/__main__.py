@@ -14,7 +14,7 @@ import torch
 
 from glm_server.base.errors import Refusal, exit_on_refusal
 from glm_server.checkpoint.config import ModelConfig
-from glm_server.checkpoint.model import open_model
+from glm_server.checkpoint.local import open_model
 from glm_server.kernels.ops import load_ops
 from glm_server.model.loading import Loader
 from glm_server.model.standalone.scoring import next_token_logprobs
@@ -41,7 +41,7 @@ def _read_prompts(config: ModelConfig) -> list[list[int]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m glm_server.model", description=__doc__)
-    parser.add_argument("model", type=Path, metavar="MODEL", help="a GGUF file")
+    parser.add_argument("model", type=Path, metavar="MODEL", help="a GGUF file, or a folder")
     parser.add_argument("--dtype", choices=("bfloat16", "float32"), default="bfloat16")
     parser.add_argument("--kernels", choices=("auto", "triton", "torch"), default="auto")
     parser.add_argument("--device", choices=("auto", "cuda", "cpu"), default="auto")
@@ -57,14 +57,14 @@ def main() -> None:
             "--dtype float32", "the compiled kernels take bfloat16", "add --kernels torch"
         )
 
-    gguf = open_model(options.model)
-    prompts = _read_prompts(gguf.config)
+    checkpoint = open_model(options.model)
+    prompts = _read_prompts(checkpoint.config)
     ops, device = (
         load_ops("triton" if triton else "torch"),
         torch.device("cuda" if on_gpu else "cpu"),
     )
     longest = max(map(len, prompts), default=0)
-    decoder = Loader(gguf, ops, device, getattr(torch, options.dtype), longest).decoder()
+    decoder = Loader(checkpoint, ops, device, getattr(torch, options.dtype), longest).decoder()
     print(json.dumps(next_token_logprobs(decoder, prompts) if prompts else []))
 
 

@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-import os
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from glm_server.base.errors import Refusal
-from glm_server.checkpoint.header import DOWNLOAD_AGAIN
-from glm_server.checkpoint.stamps import changed, stamp_of
+from glm_server.checkpoint.rows import read_rows
 from glm_server.planning.kernel_memory import PACKED_ROWS
 from glm_server.planning.placement import Slice
 
@@ -74,7 +69,6 @@ class _Buffer:
         self._device = device
         self._copied = torch.cuda.Event() if device.type == "cuda" else None
         self._staged = self._allocate(CHUNK_BYTES)
-        self._whole_rows = np.empty(0, np.uint8)
 
     def _allocate(self, size: int) -> Tensor:
         pinned = self._copied is not None
@@ -93,36 +87,8 @@ class _Buffer:
         if count * rows * width > len(self._staged):
             self._staged = self._allocate(count * rows * width)
         staged = self._staged[: count * rows * width].view(chunk.shape)
-        tensor = chunk.slice.tensor
-        stride = tensor.type.row_bytes(tensor.shape[-1])
-        if width == stride:
-            _read_rows(chunk, staged.numpy())
-            return staged
-        # A rank's columns of a row are far smaller than a disk page, so reading whole rows costs no
-        # more.
-        if count * rows * stride > len(self._whole_rows):
-            self._whole_rows = np.empty(max(count * rows * stride, CHUNK_BYTES), np.uint8)
-        whole = self._whole_rows[: count * rows * stride].reshape(count, rows, stride)
-        _read_rows(chunk, whole)
-        for matrix, source, target in zip(chunk.matrices, whole, staged.numpy(), strict=True):
-            start = tensor.type.row_bytes(chunk.slice.corner(matrix)[2])
-            np.copyto(target, source[:, start : start + width])
+        part = chunk.slice
+        for matrix, into in zip(chunk.matrices, staged.numpy(), strict=True):
+            source, row, column = part.corner(matrix)
+            read_rows(part.tensor, source * part.matrix_rows + row + chunk.rows.start, column, into)
         return staged
-
-
-def _read_rows(chunk: Chunk, into: np.ndarray) -> None:
-    part, tensor = chunk.slice, chunk.slice.tensor
-    try:
-        with Path(tensor.file).open("rb", buffering=0) as file:
-            for matrix, rows in zip(chunk.matrices, into, strict=True):
-                source, first_row, _ = part.corner(matrix)
-                row = source * part.matrix_rows + first_row + chunk.rows.start
-                offset, rest = tensor.offset + row * into.shape[2], rows.reshape(-1).data
-                while rest:
-                    if not (count := os.preadv(file.fileno(), [rest], offset)):
-                        raise Refusal(tensor.file, "it shrank while loading", DOWNLOAD_AGAIN)
-                    offset, rest = offset + count, rest[count:]
-            if tensor.stamp and stamp_of(file.fileno()) != tensor.stamp:
-                raise changed(tensor.file)
-    except OSError as error:
-        raise Refusal(tensor.file, f"cannot be read: {error.strerror}", "check the disk") from None

@@ -1,4 +1,4 @@
-"""Builds one rank's part of the model from a GGUF."""
+"""Builds one rank's part of the model from a checkpoint."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from glm_server.base.environment import PREFETCH_VARIABLE, PREFILL_OVERLAP_VARIABLE, is_on
 from glm_server.checkpoint.dimensions import ROPE
-from glm_server.checkpoint.model import GgufModel
+from glm_server.checkpoint.model import Checkpoint
 from glm_server.kernels.matrix import PackedMatrix
 from glm_server.kernels.ops import Ops
 from glm_server.kernels.routing_rule import RoutingRule
@@ -33,7 +33,7 @@ Advance = Callable[[int], None]
 
 @dataclass(frozen=True)
 class Loader:
-    gguf: GgufModel
+    checkpoint: Checkpoint
     ops: Ops
     device: torch.device
     dtype: torch.dtype
@@ -48,9 +48,9 @@ class Loader:
     expert_slots: int = 0
 
     def decoder(self, layers: range | None = None) -> Decoder:
-        config = self.gguf.config
+        config = self.checkpoint.config
         layers = range(config.num_hidden_layers) if layers is None else layers
-        weights = self._read(place(self.gguf, self.ranks.size, self.ranks.rank, layers))
+        weights = self._read(place(self.checkpoint, self.ranks.size, self.ranks.rank, layers))
         embedding, head = (self._vocabulary(weights.get(name)) for name in ("embedding", "head"))
         if "norm" in weights:
             head = head or embedding  # when they are tied
@@ -65,8 +65,8 @@ class Loader:
 
     def next_n(self) -> NextN:
         """The draft has a cache of its own, in which it is layer 0."""
-        weights = self._read(place_draft(self.gguf, self.ranks.size, self.ranks.rank))
-        layer = self._layer(under(weights, "layer"), self.gguf.config.num_hidden_layers, 0)
+        weights = self._read(place_draft(self.checkpoint, self.ranks.size, self.ranks.rank))
+        layer = self._layer(under(weights, "layer"), self.checkpoint.config.num_hidden_layers, 0)
         return NextN(layer, **under(weights, "own"))
 
     def _vocabulary(self, matrix: PackedMatrix | None) -> VocabularyShard | None:
@@ -77,7 +77,7 @@ class Loader:
         )
 
     def _layer(self, weights: Mapping[str, Any], index: int, cache_layer: int) -> Layer:
-        config, indexer = self.gguf.config, under(weights, "indexer")
+        config, indexer = self.checkpoint.config, under(weights, "indexer")
         block, cos_sin = f"blk.{index}.", rope_table(config.rope_theta, self.context, self.device)
         return Layer(
             config,
@@ -94,14 +94,17 @@ class Loader:
         )
 
     def _routing(self, block: str) -> RoutingRule:
-        config, ranks = self.gguf.config, self.ranks
+        config, ranks = self.checkpoint.config, self.ranks
         choices = config.num_experts_per_tok
         rule = RoutingRule(choices, config.n_group, config.topk_group, config.norm_topk_prob)
-        pieces = expert_pieces(self.gguf, block, ranks.size)
+        pieces = expert_pieces(self.checkpoint, block, ranks.size)
         return replace(rule, pieces=pieces, ranks=ranks.size, rank=ranks.rank) if pieces else rule
 
     def _shards(self, block: str, cos_sin: Tensor) -> ShardedAttention:
-        config, most = self.gguf.config, len(heads_of_rank(self.gguf, block, self.ranks.size, 0))
+        config, most = (
+            self.checkpoint.config,
+            len(heads_of_rank(self.checkpoint, block, self.ranks.size, 0)),
+        )
         scale = (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5
         return ShardedAttention(self.ops, self.shard_ranks, most, cos_sin, scale)
 
@@ -122,7 +125,7 @@ class Loader:
     def _stored(self, placement: Placement, matrices: tuple[PackedMatrix, ...]) -> Any:
         if placement.target in map(_experts_of, self.offloaded_layers):
             gate, up, down = matrices
-            slots = self.expert_slots * gate.stack // self.gguf.config.n_routed_experts
+            slots = self.expert_slots * gate.stack // self.checkpoint.config.n_routed_experts
             return OffloadedExperts(self.ops, (gate, up, down), max(slots, 1))
         if placement.storage is Storage.PACKED:
             return matrices if len(matrices) > 1 else matrices[0]

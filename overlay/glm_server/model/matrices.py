@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from glm_server.checkpoint.quant_types import round_up
+from glm_server.checkpoint.rows import read_scales
 from glm_server.kernels.ops import Ops, PackedMatrix
 from glm_server.model.disk_reader import chunks_of, stream
 from glm_server.planning.placement import Placement, Slice, Storage
@@ -75,6 +76,5 @@ def _in_one_buffer(parts: Sequence[Slice], ops: Ops, device: torch.device) -> li
 def _scales(part: Slice, device: torch.device) -> torch.Tensor | None:
     if (scale := part.scale) is None:
         return None
-    stored = np.fromfile(scale.file, np.float32, scale.shape[0], offset=scale.offset)
-    each = np.broadcast_to(stored, part.matrices_in_tensor)
+    each = np.broadcast_to(read_scales(scale), part.matrices_in_tensor)
     return torch.tensor(each[[part.corner(n)[0] for n in range(part.stack)]], device=device)

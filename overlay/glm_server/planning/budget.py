@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from glm_server.checkpoint.config import ModelConfig
 from glm_server.checkpoint.dimensions import LATENT, ROPE
-from glm_server.checkpoint.local import Model
+from glm_server.checkpoint.model import Checkpoint
 from glm_server.planning.geometry import PAGE, index_key_bytes, latent_bytes, shard_page
 from glm_server.planning.kernel_memory import INDEXER_SCRATCH_BYTES, MATMUL_SCRATCH_BYTES
 from glm_server.planning.offload import Offload, offloaded_layers
@@ -94,7 +94,7 @@ class Budget:
         return fitting // PAGE * PAGE
 
 
-def budget_of(model: Model, workload: Workload, tp: int, layers: range, memory: int) -> Budget:
+def budget_of(model: Checkpoint, workload: Workload, tp: int, layers: range, memory: int) -> Budget:
     row = latent_bytes(workload.item_bytes, fp8=workload.fp8_cache)
     key = index_key_bytes(exact=workload.float32 and not workload.fp8_cache)
     return Budget(
@@ -109,7 +109,7 @@ def budget_of(model: Model, workload: Workload, tp: int, layers: range, memory: 
     )
 
 
-def _offload(model: Model, workload: Workload, tp: int) -> Offload:
+def _offload(model: Checkpoint, workload: Workload, tp: int) -> Offload:
     """Without --expert-slots, it starts from enough slots for one token's experts."""
     config, sizes = (
         model.config,

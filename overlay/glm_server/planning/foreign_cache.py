@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from glm_server.checkpoint.config import trunk_layers
+from glm_server.checkpoint.gguf.config import trunk_layers
 from glm_server.checkpoint.metadata import Metadata
 
 # With any of these, some layers keep less than a row for every token.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from glm_server.checkpoint.local import Model
+from glm_server.checkpoint.model import Checkpoint
 from glm_server.planning.weights import weights_of
 
 _STAGING_BUFFERS = 2  # each holds a whole layer: one is computed while the next is fetched
@@ -32,7 +32,7 @@ class Offload:
         return min(fitting, self.experts - self.slots)
 
 
-def expert_bytes(model: Model, tp: int, repacked: bool) -> dict[int, int]:
+def expert_bytes(model: Checkpoint, tp: int, repacked: bool) -> dict[int, int]:
     """The bytes of each layer's experts.
 
     The NextN block is left out: it runs several times a step, so it always stays on the card.
@@ -41,7 +41,7 @@ def expert_bytes(model: Model, tp: int, repacked: bool) -> dict[int, int]:
     return {n: weights_of(model, tp, range(n, n + 1), 2, repacked).experts for n in layers}
 
 
-def offloaded_layers(model: Model, tp: int, repacked: bool, ram: int) -> dict[int, int]:
+def offloaded_layers(model: Checkpoint, tp: int, repacked: bool, ram: int) -> dict[int, int]:
     """The layers to offload, with their bytes on a rank. `ram` is the limit for all ranks."""
     offloaded = {}
     for layer, size in expert_bytes(model, tp, repacked).items() if ram else ():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from glm_server.checkpoint.model import GgufModel
+from glm_server.checkpoint.model import Checkpoint
 from glm_server.planning.kernel_memory import PACKED_COLUMNS, PACKED_ROWS
 
 MOST_UNEVEN_RANKS = 8
@@ -20,14 +20,14 @@ def partition(size: int, unit: int, tp: int, rank: int) -> range:
     return range(start, stop)
 
 
-def heads_of_rank(model: GgufModel, block: str, tp: int, rank: int) -> range:
+def heads_of_rank(model: Checkpoint, block: str, tp: int, rank: int) -> range:
     """A rank's heads must be whole quantized blocks of `attn_output`."""
     columns = model.tensors[f"{block}attn_output.weight"].type.block_weights
     unit = columns // math.gcd(columns, model.config.v_head_dim)
     return partition(model.config.num_attention_heads, unit, tp, rank)
 
 
-def width_unit(model: GgufModel, down: str, tp: int) -> int:
+def width_unit(model: Checkpoint, down: str, tp: int) -> int:
     """The unit in which an MLP's width is divided among ranks.
 
     It is width / tp if that makes whole quantized blocks. Otherwise it is, where possible, a width
@@ -41,7 +41,7 @@ def width_unit(model: GgufModel, down: str, tp: int) -> int:
     return next((unit for unit in units if width // unit >= tp), units[-1])
 
 
-def expert_pieces(model: GgufModel, block: str, tp: int) -> int | None:
+def expert_pieces(model: Checkpoint, block: str, tp: int) -> int | None:
     """Into how many pieces each routed expert is cut, to be dealt to the ranks round-robin.
 
     None if every rank can hold an equal slice of every expert. Unequal slices would make six ranks

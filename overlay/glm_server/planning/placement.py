@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from enum import Enum
 
 from glm_server.checkpoint.config import ModelConfig
-from glm_server.checkpoint.header import TensorInfo
-from glm_server.checkpoint.model import GgufModel
+from glm_server.checkpoint.model import Checkpoint
 from glm_server.checkpoint.quant_types import QUANT_TYPES, QuantType, round_up
 from glm_server.checkpoint.scales import scale_of
 from glm_server.checkpoint.tensor_table import has_split_expansion
+from glm_server.checkpoint.tensors import TensorInfo
 from glm_server.planning.partition import expert_pieces, heads_of_rank, partition, width_unit
 
 _VOCABULARY_PADDING = 64  # sglang pads the vocabulary to a multiple of this
@@ -79,7 +79,7 @@ def float_type(item_bytes: int) -> QuantType:
 
 
 def place(
-    model: GgufModel, tp: int = 1, rank: int = 0, layers: range | None = None
+    model: Checkpoint, tp: int = 1, rank: int = 0, layers: range | None = None
 ) -> list[Placement]:
     """What tensor-parallel `rank` of `tp` holds of `layers` (by default, all)."""
     config = model.config
@@ -99,7 +99,7 @@ def place(
     return placements
 
 
-def place_draft(model: GgufModel, tp: int = 1, rank: int = 0) -> list[Placement]:
+def place_draft(model: Checkpoint, tp: int = 1, rank: int = 0) -> list[Placement]:
     """The NextN block. It shares the embedding and the head."""
     layer = model.config.num_hidden_layers
     cut = _Cutter(model, tp, rank, f"blk.{layer}.")
@@ -114,7 +114,7 @@ def place_draft(model: GgufModel, tp: int = 1, rank: int = 0) -> list[Placement]
 
 @dataclass(frozen=True)
 class _Cutter:
-    model: GgufModel
+    model: Checkpoint
     tp: int
     rank: int
     block: str = ""  # the prefix of tensor names in the file

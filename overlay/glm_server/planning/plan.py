@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from glm_server.base.errors import Refusal
-from glm_server.checkpoint.local import Model
+from glm_server.checkpoint.model import Checkpoint
 from glm_server.checkpoint.quant_types import round_up
 from glm_server.planning.budget import Budget, Workload, budget_of
 from glm_server.planning.geometry import PAGE, SPARE_TOKENS
@@ -30,7 +30,7 @@ LEAST_CONTEXT, AMPLE_CONTEXT = 8192, 131_072
 
 @dataclass(frozen=True)
 class Plan:
-    model: Model
+    model: Checkpoint
     cards: tuple[int, ...]
     workload: Workload  # with the plan's choice of shards and cache type
     tp: int
@@ -98,7 +98,7 @@ class Plan:
         return max(0, *(stage.needed(self.wanted_tokens) - stage.memory for stage in self.stages))
 
 
-def make_plan(model: Model, cards: Sequence[int], workload: Workload) -> Plan:
+def make_plan(model: Checkpoint, cards: Sequence[int], workload: Workload) -> Plan:
     """Returns the first candidate that holds `target_tokens`, or else the one that holds most.
 
     It prefers more cards, then wider tensor parallelism, then fewer shards. `cards` lists the same
@@ -128,7 +128,7 @@ def target_tokens(plan: Plan) -> int:
 
 
 def candidates(
-    model: Model, cards: Sequence[int], workload: Workload, *, fp8: bool
+    model: Checkpoint, cards: Sequence[int], workload: Workload, *, fp8: bool
 ) -> Iterator[Plan]:
     """Every configuration that `workload` allows, in the order of preference."""
     for tp, pp in _layouts(model, len(cards), workload):
@@ -137,7 +137,7 @@ def candidates(
         each, in_use = len(cards) // workload.hosts, tp * pp // workload.hosts
         used = [card for index, card in enumerate(cards) if index % each < in_use]
         memories = [min(used[stage * tp : (stage + 1) * tp]) for stage in range(pp)]
-        for shards in shard_counts(model, tp, workload.shards):
+        for shards in shard_counts(tp, workload.shards):
             chosen = replace(workload, shards=shards, fp8_cache=fp8)
             stages = _stages(model, chosen, tp, memories)
             yield _with_slots(Plan(model, tuple(cards), chosen, tp, stages, workload))
@@ -153,7 +153,7 @@ def _with_slots(plan: Plan) -> Plan:
     return replace(plan, stages=(replace(stage, offload=offload),))
 
 
-def _layouts(model: Model, cards: int, workload: Workload) -> list[tuple[int, int]]:
+def _layouts(model: Checkpoint, cards: int, workload: Workload) -> list[tuple[int, int]]:
     layers = model.config.num_hidden_layers
     if workload.tp:
         check_split(model, workload.tp)
@@ -165,8 +165,8 @@ def _layouts(model: Model, cards: int, workload: Workload) -> list[tuple[int, in
     hosts, layouts = workload.hosts, []
     widest = cards // (workload.pp or 1)
     widths = [workload.tp] if workload.tp else [n for n in possible_splits(model) if n <= widest]
-    if not (usable_widths := [tp for tp in widths if shard_counts(model, tp, workload.shards)]):
-        counts = ", ".join(map(str, shard_counts(model, widths[-1], None)))
+    if not (usable_widths := [tp for tp in widths if shard_counts(tp, workload.shards)]):
+        counts = ", ".join(map(str, shard_counts(widths[-1], None)))
         cause = f"must divide the cards that share a layer, and those are {widths[-1]}"
         remedy = f"give one of {counts}, or a --tp that it divides"
         raise Refusal(f"--cache-shards {workload.shards}", cause, remedy)
@@ -187,7 +187,9 @@ def _layouts(model: Model, cards: int, workload: Workload) -> list[tuple[int, in
     return sorted(layouts, key=lambda it: (it[1] >= hosts, it[0] * it[1], it[0]), reverse=True)
 
 
-def _stages(model: Model, workload: Workload, tp: int, memories: list[int]) -> tuple[Budget, ...]:
+def _stages(
+    model: Checkpoint, workload: Workload, tp: int, memories: list[int]
+) -> tuple[Budget, ...]:
     count = model.config.num_hidden_layers
     cuts = [0, count + workload.mtp]
     if len(memories) > 1:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import bisect
 from dataclasses import replace
 
-from glm_server.checkpoint.model import GgufModel
 from glm_server.planning.budget import Workload
 from glm_server.planning.geometry import PAGE
 from glm_server.planning.offload import expert_bytes
@@ -71,7 +70,7 @@ def remedies_for(plan: Plan) -> list[str]:
 def _least_expert_ram(plan: Plan) -> int | None:
     """The smallest --expert-ram, in GiB, with which the model fits."""
     workload = replace(plan.asked, pp=None)
-    if workload.on_cpu or workload.hosts > 1 or not isinstance(plan.model, GgufModel):
+    if workload.on_cpu or workload.hosts > 1:
         return None
     # Search a little past the experts' size, since ranks pad their slices.
     sizes = range(

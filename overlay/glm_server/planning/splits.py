@@ -5,31 +5,18 @@ from __future__ import annotations
 from dataclasses import replace
 
 from glm_server.base.errors import Refusal
-from glm_server.checkpoint.local import Model
-from glm_server.checkpoint.model import GgufModel
-from glm_server.checkpoint.tensor_table import check_nextn
+from glm_server.checkpoint.model import Checkpoint
 from glm_server.planning.budget import Workload
 from glm_server.planning.partition import MOST_UNEVEN_RANKS, heads_of_rank
 
-_ONLY_GGUF = "works only in glm-server's own decoder, which serves GGUF files"
-_SCALE_BLOCK = 128  # the block size of FP8 checkpoints; the NVFP4 kernels need it too
 
-
-def why_not_split(model: Model, tp: int) -> str | None:
+def why_not_split(model: Checkpoint, tp: int) -> str | None:
     config = model.config
-    heads, is_gguf = config.num_attention_heads, isinstance(model, GgufModel)
-    if heads % tp and not (is_gguf and tp <= MOST_UNEVEN_RANKS):
+    heads = config.num_attention_heads
+    if heads % tp and tp > MOST_UNEVEN_RANKS:
         return f"{heads} attention heads do not divide by {tp}"
     if tp > config.n_routed_experts:
         return f"sglang needs no more ranks than the {config.n_routed_experts} experts"
-    if not isinstance(model, GgufModel):
-        block = _SCALE_BLOCK if any("scale" in name for name in model.tensors) else 1
-        width = config.moe_intermediate_size
-        return (
-            f"experts of width {width} do not divide into whole blocks"
-            if width % (tp * block)
-            else None
-        )
     for name, tensor in model.tensors.items():
         if name in model.skipped or not name.endswith(".weight"):
             continue
@@ -43,51 +30,41 @@ def why_not_split(model: Model, tp: int) -> str | None:
     return None
 
 
-def possible_splits(model: Model) -> list[int]:
+def possible_splits(model: Checkpoint) -> list[int]:
     sizes = range(1, model.config.num_attention_heads + 1)
     return [tp for tp in sizes if why_not_split(model, tp) is None]
 
 
-def check_split(model: Model, tp: int) -> None:
+def check_split(model: Checkpoint, tp: int) -> None:
     if reason := why_not_split(model, tp):
         sizes = ", ".join(map(str, possible_splits(model)))
         raise Refusal(model.files[0], f"--tp {tp} cannot split it: {reason}", f"use --tp {sizes}")
 
 
-def check_drafting(model: Model, tp: int, pp: int) -> None:
+def check_drafting(model: Checkpoint, tp: int, pp: int) -> None:
     if pp > 1:
         raise Refusal(
             "--mtp", "sglang cannot draft across pipeline stages", "leave out --mtp or --pp"
         )
-    layer = model.config.num_hidden_layers
-    block = f"blk.{layer}." if isinstance(model, GgufModel) else f"model.layers.{layer}."
-    if not any(name.startswith(block) for name in model.tensors):
-        raise Refusal(model.files[0], "has no NextN block to draft with", "leave out --mtp")
-    if isinstance(model, GgufModel):
-        check_nextn(model.files[0], model.tensors, model.config)
-        check_split(replace(model, skipped={}), tp)
+    if model.nextn_fault:
+        raise model.nextn_fault
+    check_split(replace(model, skipped={}), tp)
 
 
-def check_offload(model: Model, workload: Workload) -> None:
+def check_offload(model: Checkpoint, workload: Workload) -> None:
     slots, experts = workload.expert_slots or 0, model.config.n_routed_experts
     if slots and not workload.expert_ram:
         raise Refusal("--expert-slots", "is for experts in RAM", "give --expert-ram too")
     if slots > experts:
         cause = f"a layer has only {experts} experts"
         raise Refusal(f"--expert-slots {slots}", cause, f"give at most {experts}")
-    if workload.expert_ram and not isinstance(model, GgufModel):
-        raise Refusal("--expert-ram", _ONLY_GGUF, "leave it out, or serve a GGUF")
     if workload.expert_ram and ((workload.pp or 1) > 1 or workload.hosts > 1):
         cause = "works on one host, with tensor parallelism alone"
         raise Refusal("--expert-ram", cause, "leave out --pp and --hosts")
 
 
-def shard_counts(model: Model, tp: int, wanted: int | None) -> list[int]:
+def shard_counts(tp: int, wanted: int | None) -> list[int]:
     """The numbers of cache shards to try at `tp`, fewest first."""
-    if not isinstance(model, GgufModel):
-        if (wanted or 1) > 1:
-            raise Refusal(f"--cache-shards {wanted}", _ONLY_GGUF, "leave it out, or serve a GGUF")
-        return [1]
     return [n for n in range(1, tp + 1) if tp % n == 0 and wanted in (None, n)]
 
 

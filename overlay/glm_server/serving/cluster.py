@@ -19,7 +19,7 @@ import psutil
 
 from glm_server.base.errors import Refusal, TransientRefusal
 from glm_server.base.status import notify_systemd, say
-from glm_server.checkpoint.local import Model
+from glm_server.checkpoint.model import Checkpoint
 from glm_server.planning.budget import Workload
 from glm_server.serving.settings import Settings
 
@@ -173,7 +173,7 @@ class Cluster:
         raise TransientRefusal(status, "not all came within --start-timeout", remedy)
 
 
-def setup_of(model: Model, workload: Workload, **choices: object) -> dict[str, str]:
+def setup_of(model: Checkpoint, workload: Workload, **choices: object) -> dict[str, str]:
     """What must be the same on every host."""
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     release = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]

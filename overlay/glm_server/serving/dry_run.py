@@ -11,15 +11,14 @@ from glm_server.serving.launch import Launch
 from glm_server.serving.scratch import scratch_folder
 
 DRY_RUN_VARIABLE = "GLM_SERVER_DRY_RUN"
-ONLY_PARSE, RESOLVE = "parse", "resolve"
 
 
-def check_engine_arguments(launch: Launch, access: Access, depth: str) -> None:
+def check_engine_arguments(launch: Launch, access: Access) -> None:
     with scratch_folder() as folder:
         own = launch.environment(folder) | access.hand_over(folder)
         result = subprocess.run(
             launch.command(),
-            env=os.environ | own | {DRY_RUN_VARIABLE: depth},
+            env=os.environ | own | {DRY_RUN_VARIABLE: "1"},
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from glm_server.base.installation import module_command
-from glm_server.checkpoint.model import GgufModel
 from glm_server.checkpoint.quant_types import round_up
 from glm_server.machine import interconnect, pcie
 from glm_server.machine.gpus import Gpu
@@ -90,7 +89,7 @@ class Launch:
         # If more memory is in use than planned, sglang shrinks the pool to keep this fraction free.
         kept_free = max(stage.workspace / stage.memory for stage in plan.stages)
         flags = {
-            "model-path": model.files[0] if isinstance(model, GgufModel) else model.folder,
+            "model-path": model.path,
             "host": self.address.ip,
             "port": self.address.port,
             "device": workload.device,
@@ -162,8 +161,7 @@ class Launch:
         if plan.workload.on_cpu:
             on_cpu = cpu_environment(plan.tp * plan.pp, plan.workload.mtp)
             return environment | on_cpu | {"CUDA_VISIBLE_DEVICES": ""}
-        if isinstance(plan.model, GgufModel):
-            environment |= _UNUSED_COMPILERS_OFF
+        environment |= _UNUSED_COMPILERS_OFF
         one_group = self.gpus[: plan.tp] if plan.pp == cluster.size == 1 else ()
         return environment | interconnect.gpu_environment() | pcie.environment(one_group)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import psutil
 
 from glm_server.base.errors import Refusal, TransientRefusal
-from glm_server.checkpoint.local import Model
+from glm_server.checkpoint.model import Checkpoint
 from glm_server.machine.gpus import Gpu, visible_gpus
 from glm_server.machine.service import STOP_THE_SERVICE, service_is_running_elsewhere
 from glm_server.planning.budget import Workload
@@ -42,7 +42,7 @@ class Machine:
         cards = [(gpu.usable_bytes, gpu.free_bytes) for gpu in self.gpus]
         return cards or [(ram.total, ram.available)]
 
-    def plan(self, model: Model, workload: Workload, *, only_free: bool) -> Plan:
+    def plan(self, model: Checkpoint, workload: Workload, *, only_free: bool) -> Plan:
         memories = self.hosts or [self.memory()] * workload.hosts
         hosts = [[free if only_free else total for total, free in host] for host in memories]
         if self.gpus:
@@ -57,7 +57,7 @@ class Machine:
         ram_per_rank = [ram // each for (ram,) in hosts for _ in range(each)]
         return make_plan(model, ram_per_rank, replace(workload, tp=tp, on_cpu=True))
 
-    def plan_or_refuse(self, model: Model, workload: Workload, *, force: bool) -> Plan:
+    def plan_or_refuse(self, model: Checkpoint, workload: Workload, *, force: bool) -> Plan:
         """Plans for the memory that is free now. Refuses if that does not fit, unless forced."""
         plan = self.plan(model, workload, only_free=True)
         if plan.fits or force:

@@ -16,8 +16,7 @@ from glm_server.api.own_names import OwnNames
 from glm_server.api.tls import check_certificate
 from glm_server.base.errors import Refusal, TransientRefusal
 from glm_server.base.status import say
-from glm_server.checkpoint.local import read_local, servable
-from glm_server.checkpoint.model import GgufModel, open_model
+from glm_server.checkpoint.local import open_model, read_local, servable
 from glm_server.checkpoint.stamps import Stamps
 from glm_server.demo.lines import DEMO_MODEL, GREETING
 from glm_server.hub.source import Remote, locate
@@ -29,7 +28,7 @@ from glm_server.planning.plan import Plan, make_plan
 from glm_server.serving.address import Address
 from glm_server.serving.client import Client, trust
 from glm_server.serving.cluster import Cluster, Link, setup_of
-from glm_server.serving.dry_run import ONLY_PARSE, RESOLVE, check_engine_arguments
+from glm_server.serving.dry_run import check_engine_arguments
 from glm_server.serving.host_memory import check_pinned_ram, raise_memlock_limit
 from glm_server.serving.launch import Launch
 from glm_server.serving.memory_check import Machine
@@ -77,13 +76,12 @@ class Start:
 
         The plan assumes idle cards, so that a typo is found while the old server still holds them.
         """
-        plan, depth = self._machine.plan(self._model, self._workload, only_free=False), RESOLVE
+        plan = self._machine.plan(self._model, self._workload, only_free=False)
         if not (plan.fits or self._settings.force):
             return  # `checked_launch` refuses this, with the reason
         with suppress(TransientRefusal):  # the old server holds RAM too
             self._within_ram(plan)
         if isinstance(self._source, Remote):  # sglang needs a model on disk, so the demo stands in
-            depth = RESOLVE if isinstance(self._model, GgufModel) else ONLY_PARSE
             small = Workload(tp=min(plan.tp, 2), mtp=plan.workload.mtp, on_cpu=plan.workload.on_cpu)
             demo = make_plan(open_model(DEMO_MODEL), plan.cards[:2], replace(small, pp=1))
             settings = Settings(kernels=self._settings.kernels)
@@ -91,7 +89,7 @@ class Start:
         else:
             launch = self._launch(plan)
         set_patched(True)
-        check_engine_arguments(launch, self._access, depth)
+        check_engine_arguments(launch, self._access)
 
     def _launch(self, plan: Plan) -> Launch:
         settings, gpus = self._settings, self._machine.gpus

@@ -5,13 +5,15 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from glm_server.checkpoint.header import TensorInfo
-from glm_server.checkpoint.model import GgufModel, open_model
+from glm_server.checkpoint.local import open_model
+from glm_server.checkpoint.model import Checkpoint
+from glm_server.checkpoint.tensors import TensorInfo
 from glm_server.kernels import samples
 from glm_server.kernels.matrix import PackedMatrix
 from glm_server.kernels.ops import Ops
@@ -25,15 +27,15 @@ _WRITERS = 8
 def _blocks(
     tensor: TensorInfo, stack: int, rows: int, columns: int, device: torch.device
 ) -> Tensor:
-    if len(tensor.shape) == 1:  # a norm's weights, or a bias
-        value = float(tensor.name.endswith("weight"))
+    if len(tensor.shape) == 1:  # a norm's weights, scales, or a bias
+        value = float(not tensor.name.endswith("bias"))
         return torch.full((1, 1, columns), value, device=device).view(torch.uint8)
     if "_exps" in tensor.name:
         stack = min(stack, _DISTINCT_EXPERTS)
     return samples.random_blocks(tensor.type, stack, rows, columns, device)
 
 
-def fill_files(gguf: GgufModel, device: torch.device) -> GgufModel:
+def fill_files(gguf: Checkpoint, device: torch.device) -> Checkpoint:
     """Returns the model as it then is, since a loader refuses files that changed under it."""
 
     def write(tensor: TensorInfo, data: memoryview) -> None:
@@ -63,7 +65,7 @@ def random_matrices(
         first, *repeats = matrix.data.split(len(blocks))
         for repeat in repeats:
             repeat.copy_(first[: len(repeat)])
-        return matrix
+        return replace(matrix, scales=torch.ones(part.stack, device=device) if part.scale else None)
 
     for placement in placements:
         yield placement, tuple(map(matrix_of, placement.slices))

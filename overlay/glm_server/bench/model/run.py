@@ -22,7 +22,8 @@ from glm_server.bench.model.sparse_file import write_set
 from glm_server.bench.model.synthetic_gguf import SyntheticGguf, Table
 from glm_server.bench.output import make_folder
 from glm_server.bench.timing import ceilings
-from glm_server.checkpoint.model import GgufModel, open_model
+from glm_server.checkpoint.local import open_model
+from glm_server.checkpoint.model import Checkpoint
 from glm_server.checkpoint.quant_types import QUANT_TYPES
 from glm_server.kernels.ops import load_ops
 from glm_server.model.collectives import SingleRank
@@ -108,14 +109,14 @@ def _bytes_of(table: Table) -> int:
     return sum(QUANT_TYPES[quant].row_bytes(math.prod(shape)) for shape, quant in table.values())
 
 
-def _check_disk(gguf: GgufModel, folder: Path) -> None:
+def _check_disk(gguf: Checkpoint, folder: Path) -> None:
     needed, free = sum(each.bytes for each in gguf.tensors.values()), shutil.disk_usage(folder).free
     if needed > free:
         cause = f"has {format_bytes(free)} free, and llama.cpp's file takes {format_bytes(needed)}"
         raise Refusal(folder.parent, cause, "give --scratch a larger disk, or use fewer --layers")
 
 
-def _setup(settings: BenchSettings, gguf: GgufModel, device: torch.device) -> dict[str, object]:
+def _setup(settings: BenchSettings, gguf: Checkpoint, device: torch.device) -> dict[str, object]:
     on_gpu, layers = device.type == "cuda", gguf.config.num_hidden_layers
     load = Workload(
         context=max(case.context for case in settings.cases),
@@ -138,7 +139,7 @@ def _setup(settings: BenchSettings, gguf: GgufModel, device: torch.device) -> di
     }
 
 
-def _loader(settings: BenchSettings, gguf: GgufModel, device: torch.device) -> Loader:
+def _loader(settings: BenchSettings, gguf: Checkpoint, device: torch.device) -> Loader:
     ops = load_ops("triton" if device.type == "cuda" else "torch")
     longest = max(case.context for case in settings.cases)
     loader = Loader(gguf, ops, device, torch.bfloat16, longest, SingleRank(settings.tp))
@@ -147,7 +148,7 @@ def _loader(settings: BenchSettings, gguf: GgufModel, device: torch.device) -> L
 
 
 def _time_offloaded(
-    settings: BenchSettings, gguf: GgufModel, device: torch.device, report: Report
+    settings: BenchSettings, gguf: Checkpoint, device: torch.device, report: Report
 ) -> None:
     experts, on_gpu = gguf.config.n_routed_experts, device.type == "cuda"
     sizes = offloaded_layers(gguf, settings.tp, on_gpu, settings.expert_ram)
@@ -176,7 +177,7 @@ def _time_offloaded(
 
 
 def _time_ours(
-    settings: BenchSettings, gguf: GgufModel, device: torch.device, half: int, report: Report
+    settings: BenchSettings, gguf: Checkpoint, device: torch.device, half: int, report: Report
 ) -> None:
     decoder = _loader(settings, gguf, device).decoder()
     cases = [case for case in settings.cases if steps.fits(case, device)]

@@ -13,7 +13,7 @@ Table = dict[str, tuple[tuple[int, ...], str]]
 _MERGES = 321_649
 
 # The types of gate and up, and of down, in the routed experts. The first is unsloth's UD-IQ2_XXS.
-MIXES = {"IQ2_XXS": ("IQ2_XXS", "IQ3_XXS"), "Q4_K": ("Q4_K", "Q5_K")}
+MIXES = {"IQ2_XXS": ("IQ2_XXS", "IQ3_XXS"), "Q4_K": ("Q4_K", "Q5_K"), "NVFP4": ("NVFP4", "NVFP4")}
 
 
 @dataclass(frozen=True)
@@ -85,11 +85,13 @@ class SyntheticGguf:
         return {f"tokenizer.ggml.{key}": value for key, value in own.items()}
 
     def ends(self) -> Table:
-        return {
-            "token_embd.weight": ((self.vocabulary, self.hidden), "Q4_K"),
-            "output.weight": ((self.vocabulary, self.hidden), "Q4_K"),
-            "output_norm.weight": ((self.hidden,), "F32"),
-        }
+        return self._in_mix(
+            {
+                "token_embd.weight": ((self.vocabulary, self.hidden), "Q4_K"),
+                "output.weight": ((self.vocabulary, self.hidden), "Q4_K"),
+                "output_norm.weight": ((self.hidden,), "F32"),
+            }
+        )
 
     def layer(self, index: int) -> Table:
         hidden, heads, latent = self.hidden, self.heads, self.query_latent
@@ -118,7 +120,18 @@ class SyntheticGguf:
             shape = self.expert_width, hidden
             own |= _feed_forward("_exps", (self.experts, *shape), *MIXES[self.mix])
             own |= _feed_forward("_shexp", shape, "Q5_K", "Q6_K")
-        return {f"blk.{index}.{name}": entry for name, entry in own.items()}
+        return {f"blk.{index}.{name}": entry for name, entry in self._in_mix(own).items()}
+
+    def _in_mix(self, table: Table) -> Table:
+        """nvidia's NVFP4 has a scale for each expert's matrix, and leaves all else in BF16."""
+        if self.mix != "NVFP4":
+            return table
+        kept = {
+            name: (shape, it if it in ("NVFP4", "F32") else "BF16")
+            for name, (shape, it) in table.items()
+        }
+        scaled = (name.removesuffix("weight") for name in table if "_exps" in name)
+        return kept | {f"{stem}scale": ((self.experts,), "F32") for stem in scaled}
 
 
 def _feed_forward(suffix: str, up: tuple[int, ...], up_type: str, down_type: str) -> Table:

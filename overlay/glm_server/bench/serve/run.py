@@ -12,8 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from glm_server.base.errors import Refusal
-from glm_server.checkpoint.local import Model
-from glm_server.checkpoint.model import GgufModel
+from glm_server.checkpoint.model import Checkpoint
 from glm_server.serving.client import Client, RequestFailed
 
 
@@ -28,7 +27,7 @@ class RequestMix:
 
 
 def run_benchmark(
-    client: Client, model: Model | None, mix: RequestMix, flags: Sequence[str]
+    client: Client, model: Checkpoint | None, mix: RequestMix, flags: Sequence[str]
 ) -> int:
     """Returns the exit status. `model` supplies a tokenizer, and `flags` are sglang's."""
     try:
@@ -58,9 +57,7 @@ def run_benchmark(
         return subprocess.run([*command, *flags], env=environment).returncode
 
 
-def _tokenizer_folder(model: Model, scratch: Path) -> str:
-    if not isinstance(model, GgufModel):
-        return model.folder
+def _tokenizer_folder(model: Checkpoint, scratch: Path) -> str:
     model.vocabulary.build_tokenizer().save(str(scratch / "tokenizer.json"))
     described = {"tokenizer_class": "PreTrainedTokenizerFast"}
     (scratch / "tokenizer_config.json").write_text(json.dumps(described))

@@ -8,8 +8,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from glm_server.checkpoint.local import Model
-from glm_server.checkpoint.model import open_model
+from glm_server.checkpoint.local import open_model
+from glm_server.checkpoint.model import Checkpoint
 from glm_server.demo.lines import DEMO_MODEL
 from glm_server.serving.cluster import Cluster
 from glm_server.serving.memory_check import Machine
@@ -32,7 +32,9 @@ class DemoSetup:
     left_out: tuple[str, ...]  # the names of sglang's other flags
 
     @classmethod
-    def of(cls, model: Model, flags: Sequence[str], asked: Settings, machine: Machine) -> DemoSetup:
+    def of(
+        cls, model: Checkpoint, flags: Sequence[str], asked: Settings, machine: Machine
+    ) -> DemoSetup:
         """With several hosts, the demo runs on this host's ranks only."""
         hosts = Cluster.named(asked.hosts, asked.cluster_interface, asked.cluster_port).size
         on_cpu = not machine.gpus

@@ -7,16 +7,17 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 from sglang.srt.arg_groups.overrides import declare_resolution, model_config_of, resolving_view
-from sglang.srt.configs.model_config import is_glm_moe_dsa
 from sglang.srt.model_executor.cuda_graph_config import Backend
 
 from glm_server.base.errors import Refusal, exit_on_refusal, refuse_if_any
-from glm_server.checkpoint.dimensions import INDEX_DIM, INDEX_HEADS, LATENT, MAX_INDEX_TOPK
-from glm_server.engine.hooks.gguf_files import glm_model, with_overrides
+from glm_server.checkpoint.safetensors.config import MODEL_TYPE
+from glm_server.checkpoint.safetensors.folder import CONFIG, local_folder
+from glm_server.engine.hooks.model_files import glm_model, with_overrides
 from glm_server.engine.hooks.sharded_pool import shard_count
 from glm_server.engine.model.attention import ATTENTION_BACKEND
 from glm_server.engine.model.device_ops import kernels_kind
@@ -28,6 +29,7 @@ from glm_server.serving.launch import cpu_environment
 from glm_server.serving.settings import triton_needs_a_gpu
 
 Resolver = Callable[[Any], None]
+_MODEL_PATHS = "model_path", "tokenizer_path", "speculative_draft_model_path"
 
 # Each table maps a field of sglang's arguments to the only value that works.
 _BACKEND_NEEDS = {
@@ -49,12 +51,10 @@ _BACKEND_NEEDS = {
     "speculative_token_map": None,
     "speculative_use_rejection_sampling": False,
 }
-_GGUF_NEEDS = {
-    "tokenizer_worker_num": 1,
+_DECODER_NEEDS = {
     "load_format": "gguf",
     "quantization": "gguf",
     "ep_size": 1,
-    "attn_dp_size": 1,
     "moe_dense_tp_size": None,
     "moe_a2a_backend": "none",
     "moe_runner_backend": "auto",
@@ -69,6 +69,12 @@ _GGUF_NEEDS = {
     "enable_return_routed_experts": False,
     "enable_return_indexer_topk": False,
     "expert_distribution_recorder_mode": None,
+    # Our kernels multiply every format, and our fp8 cache has scales of its own.
+    "fp4_gemm_runner_backend": "auto",
+    "fp8_gemm_runner_backend": "auto",
+    "modelopt_quant": None,
+    "quantization_param_path": None,
+    "model_impl": "auto",
 }
 # A storage backend would save one rank's rows as if they were the whole cache.
 _SHARDS_NEED = {"hicache_storage_backend": None}
@@ -80,26 +86,35 @@ def choose_defaults(server_args: Any, original: Resolver) -> None:
     if args.device is None and not torch.cuda.is_available():
         declare_resolution(server_args, "glm_server", device="cpu")
     original(server_args)
-    is_gguf = glm_model(args.model_path) is not None
-    on_cpu = args.device == "cpu"
-    backend = args.attention_backend
-    # No backend of sglang's runs sparse attention on a CPU.
-    if backend is None and (is_gguf or (on_cpu and _is_glm(server_args))):
-        backend = ATTENTION_BACKEND
-    if is_gguf or backend == ATTENTION_BACKEND:
-        require_patches()
-    if is_gguf and args.quantization is None:
-        # sglang detects a GGUF too late: on SM100 it has by then chosen the MoE runner for
-        # unquantized weights.
-        declare_resolution(server_args, "glm_server", quantization="gguf")
-    if is_gguf and backend != ATTENTION_BACKEND:
-        raise _other_backend(backend)
-    if backend != ATTENTION_BACKEND:
+    on_cpu, backend = args.device == "cpu", args.attention_backend
+    # sglang's own class serves a folder, unless our backend is named. It cannot run on a CPU.
+    if (backend == ATTENTION_BACKEND or (backend is None and on_cpu)) and _is_glm_folder(
+        args.model_path
+    ):
+        paths = [it for it in _MODEL_PATHS if getattr(args, it) == args.model_path]
+        declare_resolution(
+            server_args, "glm_server", **dict.fromkeys(paths, str(Path(args.model_path, CONFIG)))
+        )
+    if glm_model(args.model_path) is None:
+        if backend == ATTENTION_BACKEND:
+            cause = f"{ATTENTION_BACKEND} serves only GLM-5, from a local file or folder"
+            raise Refusal(args.model_path, cause, "use `glm-server serve`, or another backend")
         return
+    require_patches()
+    if backend not in (None, ATTENTION_BACKEND):
+        raise _other_backend(backend)
+    # Under these names sglang leaves quantization to the loader, whatever the files' format. It
+    # detects even a GGUF too late: on SM100 it has by then chosen a MoE runner.
     declare_resolution(
         server_args,
         "glm_server",
-        attention_backend=backend,
+        quantization=args.quantization or "gguf",
+        load_format="gguf" if args.load_format == "auto" else args.load_format,
+    )
+    declare_resolution(
+        server_args,
+        "glm_server",
+        attention_backend=ATTENTION_BACKEND,
         # On by default for SM90 and SM100, and never tried with these layers.
         enforce_disable_flashinfer_allreduce_fusion=True,
         disable_prefill_cuda_graph=True,
@@ -125,15 +140,17 @@ def _other_backend(backend: str) -> Refusal:
     if backend not in ("dsa", "nsa"):
         return Refusal(subject, "attends densely, which is wrong for GLM-5", "leave it out")
     cause = (
-        "cannot load a GGUF: its indexer fuses wk and weights_proj into one dense bf16 weight, "
-        "and that rounding changes which keys are chosen"
+        "is part of sglang's own model class, whose indexer fuses wk and weights_proj into one "
+        "bf16 weight. That rounding changes which keys are chosen"
     )
-    remedy = "to rule out our kernels, use --kernels torch; dsa serves safetensors checkpoints"
+    remedy = "to rule out our kernels, use --kernels torch, or `sglang serve` on safetensors"
     return Refusal(subject, cause, remedy)
 
 
-def _is_glm(server_args: Any) -> bool:
-    return bool(is_glm_moe_dsa(model_config_of(server_args).hf_config))
+def _is_glm_folder(path: str) -> bool:
+    if not Path(path, CONFIG).is_file():
+        return False
+    return local_folder(Path(path)).json(CONFIG).get("model_type") == MODEL_TYPE
 
 
 @exit_on_refusal()
@@ -141,12 +158,12 @@ def refuse_unsupported(server_args: Any, original: Resolver) -> None:
     original(server_args)
     args = resolving_view(server_args)
     reasons: dict[str, Refusal] = {}
-    if gguf := glm_model(args.model_path):
-        check_split(gguf, args.tp_size)
-        with_overrides(gguf.config, model_config_of(server_args).model_override_args)
+    if checkpoint := glm_model(args.model_path):
+        check_split(checkpoint, args.tp_size)
+        with_overrides(checkpoint.config, model_config_of(server_args).model_override_args)
         if args.speculative_algorithm:
-            check_drafting(gguf, args.tp_size, args.pp_size)
-        reasons |= {r.subject: r for r in _unmet(args, _GGUF_NEEDS, "a GLM-5 GGUF")}
+            check_drafting(checkpoint, args.tp_size, args.pp_size)
+        reasons |= {r.subject: r for r in _unmet(args, _DECODER_NEEDS, "glm-server's decoder")}
     if shard_count() > 1:
         reasons |= {r.subject: r for r in _unmet(args, _SHARDS_NEED, "--cache-shards")}
     if args.attention_backend == ATTENTION_BACKEND:
@@ -193,9 +210,6 @@ def _backend_reasons(args: Any, model_config: Any) -> Iterator[Refusal]:
         yield Refusal(f"--device {args.device}", cause, "for a CPU, set CUDA_VISIBLE_DEVICES=''")
     elif kernels_kind() == "triton":
         yield triton_needs_a_gpu()
-    if not _has_glm_attention(model_config.hf_config):
-        cause = f"{ATTENTION_BACKEND} is written for GLM-5's attention and indexer"
-        yield Refusal(args.model_path, cause, "choose another --attention-backend")
 
 
 def _gpu_reasons(model_config: Any) -> Iterator[Refusal]:
@@ -205,13 +219,3 @@ def _gpu_reasons(model_config: Any) -> Iterator[Refusal]:
     if (major, minor) < OLDEST_CAPABILITY:
         cause = f"SM{major}{minor} has no bf16 tensor cores"
         yield Refusal("this GPU", cause, "use a card of SM80 (Ampere) or newer")
-
-
-def _has_glm_attention(config: Any) -> bool:
-    return bool(
-        is_glm_moe_dsa(config)
-        and getattr(config, "indexer_rope_interleave", False)
-        and (config.index_n_heads, config.index_head_dim) == (INDEX_HEADS, INDEX_DIM)
-        and config.kv_lora_rank == LATENT
-        and config.index_topk <= MAX_INDEX_TOPK
-    )

@@ -1,4 +1,4 @@
-"""Gives sglang our own decoder for a GGUF."""
+"""Gives sglang our own decoder, as the loader of the format that it knows as GGUF."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from sglang.srt.runtime_context import get_parallel
 
 from glm_server.base.errors import exit_on_refusal
 from glm_server.base.status import report_notice, report_progress
-from glm_server.engine.hooks.gguf_files import glm_model, with_overrides
+from glm_server.engine.hooks.model_files import glm_model, with_overrides
 from glm_server.engine.hooks.sharded_pool import shard_count
 from glm_server.engine.model.adapter import ServedDecoder, ServedDraft
 from glm_server.engine.model.collectives import TensorParallelRanks, shard_group
@@ -32,17 +32,19 @@ _log = logging.getLogger(__name__)
 def load_model(
     original: Callable[..., Any], loader: Any, *, model_config: Any, device_config: Any
 ) -> Any:
-    gguf = glm_model(model_config.model_path)
-    if gguf is None:
+    checkpoint = glm_model(model_config.model_path)
+    if checkpoint is None:
         return original(loader, model_config=model_config, device_config=device_config)
-    gguf = replace(gguf, config=with_overrides(gguf.config, model_config.model_override_args))
+    checkpoint = replace(
+        checkpoint, config=with_overrides(checkpoint.config, model_config.model_override_args)
+    )
     parallel, config = get_parallel(), model_config.hf_config
     own_loader = Loader(
-        gguf,
+        checkpoint,
         ops(),
         torch.empty(0, device=device_config.device).device,
         model_config.dtype,
-        max(model_config.context_len, gguf.config.max_position_embeddings),
+        max(model_config.context_len, checkpoint.config.max_position_embeddings),
         TensorParallelRanks(parallel.tp_group),
         lambda total: _Progress(total, quiet=parallel.tp_rank > 0).advance,
     )
@@ -50,20 +52,20 @@ def load_model(
         own_loader = replace(own_loader, shard_ranks=shard_group(parallel.tp_group, shard_count()))
     if (settings := engine_settings()).expert_slots:
         repacked, size = kernels_kind() == "triton", settings.expert_ram_bytes
-        offloaded = list(offloaded_layers(gguf, own_loader.ranks.size, repacked, size))
+        offloaded = list(offloaded_layers(checkpoint, own_loader.ranks.size, repacked, size))
         own_loader = replace(
             own_loader, offloaded_layers=offloaded, expert_slots=settings.expert_slots
         )
     if model_config.is_draft_model:
         return ServedDraft(config, own_loader.next_n())
     if parallel.tp_rank == 0:
-        skipped = Counter(gguf.skipped.values()).items()
+        skipped = Counter(checkpoint.skipped.values()).items()
         notes = [f"Skipping {count} tensors: {reason}" for reason, count in skipped]
-        for note in f"Index sharing: {gguf.sharing}", *notes:
+        for note in f"Index sharing: {checkpoint.sharing}", *notes:
             _log.info(note)
             report_notice(note)
     stage = parallel.pp_group.rank_in_group, parallel.pp_group.world_size
-    layers = range(*get_pp_indices(gguf.config.num_hidden_layers, *stage))
+    layers = range(*get_pp_indices(checkpoint.config.num_hidden_layers, *stage))
     decoder = own_loader.decoder(layers)
     if decoder.expert_ram:
         export_traffic(decoder.expert_ram, parallel.tp_rank)

@@ -6,26 +6,19 @@ from sglang.srt import platforms
 from sglang.srt.arg_groups import choices
 from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 from sglang.srt.layers.attention.attention_registry import register_attention_backend
-from sglang.srt.models.deepseek_common.attention_backend_handler import AttentionBackendRegistry
-from sglang.srt.models.deepseek_common.attention_forward_methods import AttnForwardMethod
-from sglang.srt.models.deepseek_common.utils import FORWARD_ABSORB_CORE_ATTENTION_BACKENDS
 
 from glm_server.engine.cpu.platform import PortableCpu
 from glm_server.engine.hooks import arguments, notices, rendezvous, table
 from glm_server.engine.http import parsers
 from glm_server.engine.model.attention import ATTENTION_BACKEND, SparseMlaBackend
-from glm_server.engine.model.indexer import Indexer
 
 
 def register_all(*, patched: bool) -> None:
     """Without the patches, sglang can still serve other models, and `arguments.py` refuses ours."""
     choices.add_attention_backend_choices([ATTENTION_BACKEND])
     if patched:
-        choices.DSA_INDEXERS[ATTENTION_BACKEND] = Indexer
+        choices.OWN_DSA_BACKENDS.add(ATTENTION_BACKEND)
     register_attention_backend(ATTENTION_BACKEND)(SparseMlaBackend)
-    # Without a handler, prefill is silently dense.
-    AttentionBackendRegistry.register(ATTENTION_BACKEND, lambda *_: AttnForwardMethod.MLA)
-    FORWARD_ABSORB_CORE_ATTENTION_BACKENDS.append(ATTENTION_BACKEND)
     register_resolution_hook("handle_missing_default_values")(arguments.choose_defaults)
     register_resolution_hook("handle_other_validations")(arguments.refuse_unsupported)
     rendezvous.register()

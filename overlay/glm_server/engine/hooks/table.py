@@ -10,7 +10,7 @@ To add a hook:
 
 These change sglang too, and are not in the table:
 
-- `registries.py`: the attention backend and its indexer, the defaults and refusals for arguments
+- `registries.py`: the attention backend, the defaults and refusals for arguments
   (`arguments.py`), the reply parsers (`http/parsers.py`), and torch's rendezvous (`rendezvous.py`).
 - `notices.py`: a handler and two filters on sglang's loggers.
 - `cpu/platform.py`: the platform, and with it the cache pool, on a machine with no GPU.
@@ -34,9 +34,9 @@ from glm_server.engine.cpu import speculation as cpu_speculation
 from glm_server.engine.cpu import transfers, workers
 from glm_server.engine.hooks import (
     disabled_kernels,
-    gguf_files,
     loader,
     memory,
+    model_files,
     progress,
     prompt_logprobs,
     sharded_pool,
@@ -94,9 +94,9 @@ _DETOKENIZE = f"{_ENTRY}.openai.serving_tokenize.OpenAIServingDetokenize"
 HOOKS: dict[Where, Iterable[Around | Instead]] = {
     Where.EVERY_PROCESS: (
         # Loading a GGUF
-        Around(f"{_HF}.config.get_config", gguf_files.get_config),
-        Around(f"{_HF}.tokenizer.get_tokenizer", gguf_files.get_tokenizer),
-        Around(f"{_HF}.common.get_generation_config", gguf_files.get_generation_config),
+        Around(f"{_HF}.config.get_config", model_files.get_config),
+        Around(f"{_HF}.tokenizer.get_tokenizer", model_files.get_tokenizer),
+        Around(f"{_HF}.common.get_generation_config", model_files.get_generation_config),
         Around("sglang.srt.model_loader.loader.GGUFModelLoader.load_model", loader.load_model),
         # Progress, stop strings and the thinking budget
         Around(f"{_REPORTER}.report_prefill_stats", progress.report_prefill),

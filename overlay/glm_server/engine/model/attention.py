@@ -1,8 +1,4 @@
-"""The `sm120_sparse_mla` backend.
-
-It tells our decoder where a step's caches are. For a safetensors checkpoint, which runs in sglang's
-own class, it also writes those caches, selects keys and attends.
-"""
+"""The `sm120_sparse_mla` backend, which tells our decoder where a step's caches are."""
 
 from __future__ import annotations
 
@@ -14,12 +10,10 @@ import torch
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend, SharedReadEnds
 from sglang.srt.layers.attention.verify_mask import maybe_create_verify_mask
 from sglang.srt.runtime_context import get_spec
-from torch import Tensor, nn
+from torch import Tensor
 
-from glm_server.base.heartbeat import beat
 from glm_server.base.status import report_progress
 from glm_server.checkpoint.dimensions import LATENT, ROPE
-from glm_server.engine.model.device_ops import ops
 from glm_server.model.step import Step
 from glm_server.planning.geometry import FP8_ROW_BYTES
 
@@ -32,9 +26,6 @@ class _Metadata:
     max_length: int
     # Each request's new tokens and total length; empty except in a prefill.
     spans: Sequence[tuple[int, int]]
-    selection: Tensor | None = None
-    # The cache slots of `selection`, reused by the layers that share it.
-    slots: Tensor | None = None
 
 
 class SparseMlaBackend(AttentionBackend):
@@ -123,69 +114,3 @@ class SparseMlaBackend(AttentionBackend):
     def index_keys(self, layer: int) -> Tensor:
         cache: Tensor = self.token_to_kv_pool.get_index_k_with_scale_buffer(layer)
         return cache
-
-    def store_index_keys(
-        self,
-        layer_id: int,
-        forward_batch: Any,
-        keys: Tensor,
-        norm: nn.LayerNorm,
-        cos_sin: Tensor,
-        positions: Tensor,
-    ) -> None:
-        cache = self.index_keys(layer_id)
-        ops().store_index_keys(
-            cache, forward_batch.out_cache_loc, keys, norm.weight, norm.bias, cos_sin, positions
-        )
-
-    def select_keys(
-        self,
-        layer_id: int,
-        queries: Tensor,
-        head_weights: Tensor,
-        cos_sin: Tensor,
-        positions: Tensor,
-        topk: int,
-    ) -> Tensor:
-        """Returns positions, not slots, since later pipeline stages reuse them with other pools."""
-        return ops().select_keys(
-            queries,
-            head_weights,
-            cos_sin,
-            positions,
-            self.index_keys(layer_id),
-            self.req_to_token_pool.req_to_token,
-            self._metadata.requests,
-            self._metadata.max_length,
-            topk,
-        )
-
-    def forward_extend(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        layer: Any,
-        forward_batch: Any,
-        save_kv_cache: bool = True,
-        *,
-        q_rope: Tensor,
-        k_rope: Tensor,
-        topk_indices: Tensor,
-    ) -> Tensor:
-        beat()
-        cache = self.latents(layer.layer_id)
-        if save_kv_cache:
-            ops().store_latent(cache, forward_batch.out_cache_loc, k.squeeze(1), k_rope.squeeze(1))
-        return ops().sparse_attention(q, q_rope, cache, self._slots_of(topk_indices), layer.scaling)
-
-    forward_decode = forward_extend
-
-    def _slots_of(self, selection: Tensor) -> Tensor:
-        metadata = self._metadata
-        if metadata.slots is None or metadata.selection is not selection:
-            metadata.selection = selection
-            metadata.slots = ops().locate(
-                selection, self.req_to_token_pool.req_to_token, metadata.requests
-            )
-        return metadata.slots

@@ -124,7 +124,15 @@ def _decode(quant: QuantType, blocks: Tensor) -> Tensor:
     columns = blocks.shape[-1] // quant.block_bytes * quant.block_weights
     if blocks.is_meta or not blocks.numel():
         return blocks.new_empty(*blocks.shape[:-1], columns, dtype=torch.float32)
+    if quant.id is None:
+        return _decode_fp8(quant, blocks.unflatten(-1, (-1, quant.block_bytes)))
     import gguf  # takes seconds
 
     weights = gguf.dequantize(blocks.cpu().numpy(), gguf.GGMLQuantizationType(quant.id))
     return torch.from_numpy(weights).to(blocks.device)
+
+
+def _decode_fp8(quant: QuantType, blocks: Tensor) -> Tensor:
+    scales, codes = (it.contiguous() for it in blocks.tensor_split([-quant.block_weights], dim=-1))
+    scales = scales.view(torch.float32 if quant.name == "FP8" else torch.float8_e8m0fnu)
+    return (codes.view(torch.float8_e4m3fn).float() * scales.float()).flatten(-2)

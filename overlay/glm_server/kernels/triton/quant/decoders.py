@@ -1,4 +1,4 @@
-"""A small decoder for each ggml type: from the fields of `fields.py` to weights.
+"""A small decoder for each type: from the fields of `fields.py` to weights.
 
 Every tensor is [threads, 2 rows, n], where the last axis spans one group of 32 weights.
 Values only ever move within that axis, so a decoder compiles to register arithmetic.
@@ -393,3 +393,34 @@ def iq3_s(fields: tl.tuple, codebook: tl.tensor, DTYPE: tl.constexpr) -> tl.tens
     return _grid_weights(
         codebook, _bit_fields(index, 4, 8) | (_bit_fields(rest, 8, 1) << 8), signs, scale, DTYPE
     )
+
+
+@triton.jit
+def _e4m3_levels(words: tl.tensor) -> tl.tensor:
+    """An e4m3's bits, moved to their places in a bf16, read as its value times 2**-120."""
+    words = _rotations(words, 2, 8)
+    shrunk = flip_bits((words << 8) & 0x80008000, words << 4, 0x07F007F0)
+    return fma_pairs(shrunk, _constant(0x7B807B80), _constant(0x80008000))
+
+
+@triton.jit
+def fp8(fields: tl.tuple, codebook: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    codes, low, high = fields
+    levels, scale = (
+        _e4m3_levels(codes),
+        ((low & 0xFFFF) | (high << 16)).to(tl.float32, bitcast=True),
+    )
+    if tl.float32 == DTYPE:
+        return _scaled(levels, scale, None, DTYPE)
+    else:
+        # Rounding the scale to bf16 would bias a whole block, so it is applied as two terms.
+        upper = scale.to(tl.bfloat16).to(tl.float32)
+        rest = fma_pairs(levels, _repeat_to_16(to_pairs(scale - upper)), _constant(0x80008000))
+        return unpair(fma_pairs(levels, _repeat_to_16(to_pairs(upper)), rest), DTYPE)
+
+
+@triton.jit
+def mxfp8(fields: tl.tuple, codebook: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    codes, exponent = fields
+    bits = tl.maximum((exponent & 0xFF) << 23, 1 << 22)  # 2**-127 is subnormal
+    return _scaled(_e4m3_levels(codes), bits.to(tl.float32, bitcast=True), None, DTYPE)

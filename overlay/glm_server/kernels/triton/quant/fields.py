@@ -1,8 +1,9 @@
 """Where each type keeps its bits in the file, and how its decoder wants them.
 
 Each function gets `bits`, the numbers of the bits of 256 weights as [blocks, bytes, 8], slices it
-as if it were the data, and returns fields: [8 groups, width] for each group of 32 weights, or [16]
-for an fp16 that all of them share. Repacking is that permutation of bits, so it loses nothing.
+as if it were the data, and returns fields: [8 groups, width] for each group of 32 weights, [16] for
+an fp16 that all of them share, or [2, 1, 16] for 16 bits that each 128 weights share. Repacking is
+that permutation of bits, so it loses nothing.
 """
 
 from __future__ import annotations
@@ -162,7 +163,17 @@ def _iq3_s(bits: Bits) -> list[Bits]:
     return [_groups(index), _paired(signs.reshape(-1, 1)), rest, d.ravel()]
 
 
+def _fp8(bits: Bits) -> list[Bits]:
+    return [_paired(bits[:, 4:]), bits[:, :2].reshape(2, 1, 16), bits[:, 2:4].reshape(2, 1, 16)]
+
+
+def _mxfp8(bits: Bits) -> list[Bits]:
+    return [_paired(bits[:, 1:]), _groups(bits[:, :1])]
+
+
 FIELDS: dict[str, Callable[[Bits], list[Bits]]] = {
+    "FP8": _fp8,
+    "MXFP8": _mxfp8,
     "F32": _floats,
     "F16": _floats,
     "BF16": _floats,

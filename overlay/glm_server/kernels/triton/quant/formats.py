@@ -116,6 +116,8 @@ def bit_sources(quant: QuantType, device: torch.device) -> torch.Tensor:
 def _in_thread_order(field: Bits) -> Bits:
     if field.ndim == 2:
         return field.reshape(2, 8, 16).transpose(1, 0, 2)
+    if field.ndim == 4:  # row, step, 1, bit
+        return field.reshape(2, 8, 2, 16).transpose(2, 1, 0, 3)
     width = field.shape[-1]
     field = field.reshape(2, 8, 2, 4, width)  # row // 8, row % 8, step, group, bit
     if width == 8:  # too few bits for a word, so the two steps share one

@@ -41,6 +41,8 @@ def _field(start: tl.tensor, lane: tl.tensor, half: tl.tensor, WIDTH: tl.constex
             word = _one_word(start, half * 32 + lane)
         elif WIDTH == 8:
             word = _one_word(start, lane) >> (half * 8).to(tl.uint32)[:, None, None]
+        elif WIDTH == 4:
+            word = _one_word(start, half * 8 + (lane >> 2))
         else:
             word = _one_word(start, lane >> 2)
         words = interleave(word, word >> 16)

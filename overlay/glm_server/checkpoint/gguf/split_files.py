@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from glm_server.base.errors import Refusal
-from glm_server.checkpoint.header import Header, TensorInfo, read_header
-from glm_server.checkpoint.parts import refuse_parts
+from glm_server.checkpoint.gguf.header import Header, read_header
+from glm_server.checkpoint.gguf.parts import refuse_parts
+from glm_server.checkpoint.tensors import TensorInfo
 
 _SHARD_NAME = re.compile(
     r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.I

@@ -6,15 +6,15 @@
 from __future__ import annotations
 
 import itertools
-import math
 import os
 import struct
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from glm_server.base.errors import Refusal
+from glm_server.checkpoint.metadata import Strings
 from glm_server.checkpoint.quant_types import (
     FIRST_IK_LLAMA_ID,
     QUANT_TYPES_BY_ID,
@@ -23,51 +23,17 @@ from glm_server.checkpoint.quant_types import (
     round_up,
 )
 from glm_server.checkpoint.stamps import Stamp, stamp_of
+from glm_server.checkpoint.tensors import DOWNLOAD_AGAIN, MAX_HEADER_BYTES, TensorInfo
 
-MAX_HEADER_BYTES = 256 << 20
 MAX_STRING_BYTES = 64 << 20
 MAX_ARRAY_ITEMS = 2 << 20  # of all arrays together
 MAX_KEYS = MAX_TENSORS = 65_536
 MAX_DIMENSIONS = MAX_NESTING = 4
 MAX_ALIGNMENT = 1 << 20
-DOWNLOAD_AGAIN = "download this file again"
 
 _SCALARS = dict(zip((*range(8), 10, 11, 12), "BbHhIif?Qqd", strict=True))  # type id: struct code
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
-
-
-@dataclass(frozen=True)
-class Strings:
-    """An array of strings, decoded only when iterated."""
-
-    data: bytes
-    count: int
-
-    def __len__(self) -> int:
-        return self.count
-
-    def __iter__(self) -> Iterator[str]:
-        data, position = self.data, 0
-        for _ in range(self.count):
-            start = position + 8
-            position = start + _LENGTH.unpack_from(data, position)[0]
-            yield data[start:position].decode(errors="replace")
-
-
-@dataclass(frozen=True)
-class TensorInfo:
-    name: str
-    shape: tuple[int, ...]  # in torch's order
-    type: QuantType
-    file: str
-    offset: int  # from the start of the file
-    # A local file's stamp when its header was read.
-    stamp: Stamp | None = field(default=None, compare=False)
-
-    @property
-    def bytes(self) -> int:
-        return self.type.row_bytes(math.prod(self.shape))
 
 
 @dataclass(frozen=True)

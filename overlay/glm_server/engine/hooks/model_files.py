@@ -1,4 +1,4 @@
-"""Gives sglang the config, tokenizer and generation settings, from the GGUF alone."""
+"""Gives sglang the config, tokenizer and generation settings, from our own reading of a model."""
 
 from __future__ import annotations
 
@@ -15,16 +15,25 @@ from sglang.srt.utils.hf_transformers.common import (
 from sglang.srt.utils.patch_tokenizer import patch_tokenizer
 from transformers import GenerationConfig, GlmMoeDsaConfig, PreTrainedTokenizerFast
 
-from glm_server.base.errors import Refusal
-from glm_server.checkpoint.config import ARCHITECTURE, ModelConfig
-from glm_server.checkpoint.header import read_header
-from glm_server.checkpoint.model import GgufModel, open_model
+from glm_server.base.errors import Refusal, exit_on_refusal
+from glm_server.checkpoint.config import ModelConfig
+from glm_server.checkpoint.gguf.config import ARCHITECTURE
+from glm_server.checkpoint.gguf.header import read_header
+from glm_server.checkpoint.local import open_model
+from glm_server.checkpoint.model import Checkpoint
+from glm_server.checkpoint.safetensors.folder import CONFIG
 from glm_server.serving.settings import engine_settings
 
 
 @functools.cache
-def glm_model(path: str) -> GgufModel | None:
-    """The GLM-5 GGUF at `path`, or None for any other model, which sglang reads by itself."""
+def glm_model(path: str) -> Checkpoint | None:
+    """The GLM-5 at `path`, or None for any other model, which sglang reads by itself.
+
+    Safetensors are ours when `path` names their config.json. Given the folder, sglang would look
+    into it, and choose a loader of its own for the quantization that it found there.
+    """
+    if Path(path).name == CONFIG:
+        return open_model(Path(path), engine_settings().index_sharing)
     if not check_gguf_file(path):
         return None
     # Only a set's first shard names the architecture. Take a file that names none for ours, since
@@ -35,16 +44,16 @@ def glm_model(path: str) -> GgufModel | None:
 
 
 def get_config(original: Callable[..., Any], model: str, *args: Any, **options: Any) -> Any:
-    gguf = glm_model(model)
-    if gguf is None:
+    checkpoint = glm_model(model)
+    if checkpoint is None:
         return original(model, *args, **options)
     config = GlmMoeDsaConfig(
-        **gguf.config.as_transformers(),
+        **checkpoint.config.as_transformers(),
         dtype="bfloat16",
         router_fp32=True,
         bos_token_id=None,
-        pad_token_id=gguf.vocabulary.special_ids.get("padding"),
-        eos_token_id=gguf.vocabulary.stop_ids(),
+        pad_token_id=checkpoint.vocabulary.special_ids.get("padding"),
+        eos_token_id=checkpoint.vocabulary.stop_ids(),
     )
     config.update(options.get("model_override_args") or {})
     return config
@@ -65,18 +74,19 @@ def with_overrides(config: ModelConfig, overrides: Mapping[str, Any]) -> ModelCo
             and (name in fixed or name.startswith("index"))
             and value != fixed.get(name)
         ):
-            cause = f"the decoder for GGUF files cannot change {name}"
+            cause = f"glm-server's decoder cannot change {name}"
             raise Refusal("--json-model-override-args", cause, "leave it out")
     return replace(config, **{"rope_theta": rope.get("rope_theta", config.rope_theta)} | own)
 
 
+@exit_on_refusal()
 def get_tokenizer(
     original: Callable[..., Any], tokenizer_name: str, *args: Any, **options: Any
 ) -> Any:
-    gguf = glm_model(tokenizer_name)
-    if gguf is None:
+    checkpoint = glm_model(tokenizer_name)
+    if checkpoint is None:
         return original(tokenizer_name, *args, **options)
-    vocabulary = gguf.vocabulary
+    vocabulary = checkpoint.vocabulary
     backend = vocabulary.build_tokenizer()
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=backend,
@@ -91,10 +101,10 @@ def get_tokenizer(
 def get_generation_config(
     original: Callable[..., Any], model: str, *args: Any, **options: Any
 ) -> Any:
-    gguf = glm_model(model)
-    if gguf is None:
+    checkpoint = glm_model(model)
+    if checkpoint is None:
         return original(model, *args, **options)
-    vocabulary = gguf.vocabulary
+    vocabulary = checkpoint.vocabulary
     return GenerationConfig(
         do_sample=True, eos_token_id=vocabulary.stop_ids(), **vocabulary.sampling
     )

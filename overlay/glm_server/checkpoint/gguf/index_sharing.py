@@ -3,24 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 from glm_server.base.errors import Refusal
-from glm_server.checkpoint.config import trunk_layers
+from glm_server.checkpoint.gguf.config import trunk_layers
 from glm_server.checkpoint.metadata import CONVERT_AGAIN, Metadata
+from glm_server.checkpoint.model import IndexSharing
 
 _KEY = "attention.indexer.types"
 SHARING_CONTEXT = 1_048_576
-
-
-@dataclass(frozen=True)
-class IndexSharing:
-    types: tuple[str, ...]  # "full" or "shared", for each layer
-    rule: str
-
-    def __str__(self) -> str:
-        full = self.types.count("full")
-        return f"{full} of {len(self.types)} layers run an indexer (decided by {self.rule})"
 
 
 def decide_sharing(keys: Metadata, tensor_names: Iterable[str], override: str) -> IndexSharing:

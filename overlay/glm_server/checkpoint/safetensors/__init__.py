@@ -1,0 +1,1 @@
+"""Reads a folder of safetensors, as published on the Hub, into a `Checkpoint`."""
