@@ -116,7 +116,7 @@ def test_exl3_is_named_before_any_download(hub, cli, tiny_safetensors, tmp_path,
     )
     hub.publish({path.name: path for path in tiny_safetensors.iterdir()} | {"config.json": changed})
     assert_refused(cli(command, REPO), "EXL3")
-    assert hub.sent["model.safetensors"] == 0
+    assert "model.safetensors" not in hub.sent
 
 
 def test_a_safetensors_checkpoint_is_planned_and_pulled(hub, cli, tiny_safetensors):

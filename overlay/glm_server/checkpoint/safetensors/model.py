@@ -25,6 +25,7 @@ from glm_server.checkpoint.tensors import DOWNLOAD_AGAIN, StoredTensor, TensorIn
 _UNUSED = {
     **dict.fromkeys(("input_scale", "input_global_scale"), FOR_QUANTIZED_ACTIVATIONS),
     **dict.fromkeys(("k_scale", "v_scale"), "our fp8 cache has a scale for each token instead"),
+    "weight_shape": "they only repeat a shape",
     "inv_freq": "the rope's angles follow from the config",
 }
 Modules = dict[str, dict[str, StoredTensor]]  # each module's tensors, by their suffix
@@ -67,6 +68,12 @@ def check_safetensors(headers: SafetensorsSet) -> Checkpoint:
 
 
 def _tensors(modules: Modules, experts: int) -> dict[str, TensorInfo]:
+    # First, or the parts of another format that look like ours would be reported as incomplete.
+    for suffix, tensor in {
+        it: own for parts in modules.values() for it, own in parts.items()
+    }.items():
+        if kind := kind_of(suffix):
+            raise unsupported(tensor.file, kind)
     found: dict[str, dict[int | None, Described]] = defaultdict(dict)
     for module, parts in modules.items():
         for name, expert, described in _described(module, parts):
@@ -83,12 +90,7 @@ def _described(
         if bias := BIASES.get((role, suffix)):
             yield block + bias, None, describe(module, {"weight": tensor})
         elif not role or suffix not in WEIGHT_PARTS:
-            name = f"{module}.{suffix}"
-            raise (
-                unsupported(tensor.file, kind)
-                if (kind := kind_of(name))
-                else unknown_tensor(tensor.file, name)
-            )
+            raise unknown_tensor(tensor.file, f"{module}.{suffix}")
     if weights := {suffix: it for suffix, it in parts.items() if suffix in WEIGHT_PARTS}:
         yield f"{block}{role}.weight", expert, describe(module, weights)
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from glm_server.base.errors import Refusal
 from glm_server.checkpoint.quant_types import FP8_BLOCK, QUANT_TYPES, QuantType
-from glm_server.checkpoint.safetensors.unsupported import kind_of, unsupported
+from glm_server.checkpoint.safetensors.unsupported import PACKED_INTEGERS, unsupported
 from glm_server.checkpoint.tensors import DOWNLOAD_AGAIN, StoredMatrix, StoredTensor
 
 _FLOATS = "F32", "F16", "BF16"
@@ -32,7 +32,7 @@ def describe(module: str, parts: Mapping[str, StoredTensor]) -> Described:
     if codes is None:
         raise faulty("its weight is missing")
     if codes.type == "I32":
-        raise unsupported(file, str(kind_of("weight_shape")))
+        raise unsupported(file, PACKED_INTEGERS)
     for name, it in parts.items():
         if it.type not in _ITEM_BYTES:
             raise unsupported(file, f"{it.type} in {module}.{name}")

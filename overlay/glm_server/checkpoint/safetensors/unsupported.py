@@ -7,6 +7,7 @@ from typing import Any
 
 from glm_server.base.errors import Refusal
 
+PACKED_INTEGERS = "int4 or int8 (compressed-tensors' pack-quantized)"
 _DESCRIPTIONS = {"CSF": "NVFP4 with CSF-compressed scales"}
 _BY_METHOD = {"exl3": "EXL3", "awq": "AWQ", "gptq": "GPTQ"}
 _BY_SUFFIX = {
@@ -14,7 +15,6 @@ _BY_SUFFIX = {
     **dict.fromkeys(("qweight", "qzeros", "scales"), "AWQ or GPTQ"),
     "g_idx": "GPTQ",
     "pre_quant_scale": "AWQ",
-    "weight_shape": "int4 or int8 (compressed-tensors' pack-quantized)",
 }
 
 
@@ -34,7 +34,6 @@ def check_method(subject: str, config: dict[str, Any]) -> None:
         raise unsupported(subject, "CSF")
 
 
-def kind_of(tensor_name: str) -> str | None:
-    """The quantization that has tensors of such a name."""
-    suffix = tensor_name.rpartition(".")[2]
+def kind_of(suffix: str) -> str | None:
+    """The quantization that has tensors whose names end so."""
     return "CSF" if "csf" in suffix else _BY_SUFFIX.get(suffix)
