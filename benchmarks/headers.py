@@ -28,7 +28,8 @@ def measure(*arguments: object) -> tuple[float, float]:
     for _ in range(RUNS):
         start = time.perf_counter()
         command = [sys.executable, "-c", _MEASURED, *map(str, arguments)]
-        result = subprocess.run(command, capture_output=True, check=True)
+        result = subprocess.run(command, capture_output=True, check=False)
+        assert result.returncode in (0, 1), result.stderr  # 1: it does not fit
         seconds.append(time.perf_counter() - start)
         peaks.append(int(result.stderr) * 1024 / 1e6)
     return statistics.median(seconds), max(peaks)
@@ -36,18 +37,23 @@ def measure(*arguments: object) -> tuple[float, float]:
 
 def main() -> None:
     from synthetic.hollow import write_hollow
+    from synthetic.hollow_safetensors import write_hollow_nvfp4
 
     met = True
     with tempfile.TemporaryDirectory() as folder:
-        for label, tensors_per_shard, target in (("6 shards", 310, 2), ("1,809 shards", 1, 5)):
-            first = write_hollow(Path(folder) / label, tensors_per_shard)
+        models = (  # each with its targets, in seconds and megabytes
+            ("6 shards", write_hollow(Path(folder, "few"), 310), 2, 300),
+            ("1,809 shards", write_hollow(Path(folder, "many"), 1), 5, 300),
+            ("NVFP4", write_hollow_nvfp4(Path(folder, "nvfp4")), 5, 500),
+        )
+        for label, first, target, most in models:
             start = time.perf_counter()
             open_model(first)
             print(f"{label}: headers read and checked in {time.perf_counter() - start:.2f} s")
-            for command in (["inspect"], ["plan", "--gpus=4x96GiB"], ["plan", "--gpus=6x48GiB"]):
+            for command in (["inspect"], ["plan", "--gpus=8x96GiB"], ["plan", "--gpus=6x48GiB"]):
                 seconds, megabytes = measure(*command, first)
-                met &= seconds < target and megabytes < 300
-                figures = f"{seconds:.2f} s (target {target}), {megabytes:.0f} MB (target 300)"
+                met &= seconds < target and megabytes < most
+                figures = f"{seconds:.2f} s (target {target}), {megabytes:.0f} MB (target {most})"
                 print(f"  {' '.join(command):<20} {figures}")
     sys.exit(not met)
 

@@ -28,6 +28,7 @@ from glm_server.model.disk_reader import chunks_of, stream
 from glm_server.model.matrices import read_matrices
 from glm_server.planning.placement import Placement, place
 from synthetic.hollow import write_hollow
+from synthetic.hollow_safetensors import write_hollow_nvfp4
 
 LAYERS, RUNS = range(3, 5), 5
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -41,15 +42,15 @@ def _anonymous_bytes() -> int:
 def _load(placements: list[Placement]) -> int:
     """Returns the most host memory in use beyond the weights."""
     ops = load_ops("triton" if DEVICE.type == "cuda" else "torch")
-    before, extra = _anonymous_bytes(), 0
+    before, peak = _anonymous_bytes(), 0
     kept: list[PackedMatrix] = []
     for _, matrices in read_matrices(placements, ops, DEVICE, lambda _: None):
         kept += matrices
-        on_host = sum(matrix.nbytes for matrix in kept) if DEVICE.type == "cpu" else 0
-        extra = max(extra, _anonymous_bytes() - before - on_host)
+        peak = max(peak, _anonymous_bytes() - before)
     if DEVICE.type == "cuda":
         torch.cuda.synchronize()
-    return extra
+        return peak
+    return peak - sum(matrix.nbytes for matrix in kept)
 
 
 def _stage(placements: list[Placement]) -> None:
@@ -84,8 +85,21 @@ def _cold_seconds(path: Path, run: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
+def _report_nvfp4(folder: Path) -> None:
+    """Its weights are holes, so this times putting blocks together, and not the disk."""
+    before = _anonymous_bytes()
+    placements = place(open_model(write_hollow_nvfp4(folder)), 8, 0, LAYERS)
+    extra = _anonymous_bytes() - before + _load(placements)
+    start = time.perf_counter()
+    _stage(placements)
+    size = sum(part.file_bytes for each in placements for part in each.slices)
+    rate = size / 1e9 / (time.perf_counter() - start)
+    print(f"NVFP4, one rank of 8: {rate:.2f} GB/s, and {extra / 1e9:.2f} GB of host memory")
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory(dir=sys.argv[1] if sys.argv[1:] else None) as folder:
+        _report_nvfp4(Path(folder, "nvfp4"))
         path = write_hollow(Path(folder), tensors_per_shard=0)
         model = open_model(path)
         tensors = [part.tensor for p in place(model, layers=LAYERS) for part in p.slices]

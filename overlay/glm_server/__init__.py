@@ -1,4 +1,4 @@
-"""GLM-5 GGUF files, served through sglang.
+"""GLM-5, served through sglang.
 
 The command line is the public interface. Every module of this package is private.
 """

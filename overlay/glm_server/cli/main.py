@@ -58,7 +58,7 @@ def _root(
         typer.Option("--version", callback=_print_version, help="Print the version and commit."),
     ] = False,
 ) -> None:
-    """Serve GLM-5 GGUF files on your own GPUs."""
+    """Serve GLM-5 on your own GPUs."""
 
 
 def main() -> None:

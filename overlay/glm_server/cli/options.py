@@ -16,7 +16,7 @@ from glm_server.planning.geometry import PAGE
 from glm_server.serving.settings import Settings
 
 MODEL_HELP = (
-    "A GGUF file, any of its shards, a folder, or on Hugging Face a link or owner/repo:QUANT."
+    "A GGUF file or shard, a folder, or on Hugging Face a link, owner/repo or owner/repo:QUANT."
 )
 Model = Annotated[str, Argument(metavar="MODEL", help=MODEL_HELP, show_default=False)]
 Words = Annotated[list[str] | None, Argument(metavar="[MODEL] [SGLANG FLAGS]", help=MODEL_HELP)]

@@ -93,7 +93,7 @@ _DETOKENIZE = f"{_ENTRY}.openai.serving_tokenize.OpenAIServingDetokenize"
 
 HOOKS: dict[Where, Iterable[Around | Instead]] = {
     Where.EVERY_PROCESS: (
-        # Loading a GGUF
+        # Loading a model
         Around(f"{_HF}.config.get_config", model_files.get_config),
         Around(f"{_HF}.tokenizer.get_tokenizer", model_files.get_tokenizer),
         Around(f"{_HF}.common.get_generation_config", model_files.get_generation_config),

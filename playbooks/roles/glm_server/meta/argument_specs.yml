@@ -18,7 +18,7 @@ argument_specs:
           - cuda
           - cpu
       glm_server_model:
-        description: owner/repo:QUANT, a link, or a path below glm_server_models_dir. Empty serves the demo.
+        description: owner/repo[:QUANT], a link, or a path below glm_server_models_dir. Empty serves the demo.
         type: str
       glm_server_models_dir:
         description: On the host, and at the same path in the guest. Downloads go to its folder pulled.
