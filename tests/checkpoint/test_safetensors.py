@@ -97,6 +97,7 @@ def module(name, **parts):
         ),
         (EXPERT, module(EXPERT, weight_packed=zeros(512, 32, dtype=torch.int32)), "are int4"),
         (EXPERT, module(EXPERT, qweight=zeros(1), qzeros=zeros(1)), "are AWQ or GPTQ"),
+        ((), module(EXPERT, weight_zero_point=zeros(1)), "are int4"),
         ((), module(EXPERT, pre_quant_scale=zeros(1)), "are AWQ"),
         (f"{KV_A}.weight_scale", {}, f"{KV_A}: the scales of its F8_E4M3 weight are missing"),
         (f"{EXPERT}.weight_scale_2", {}, f"{EXPERT}: its global scale is missing"),

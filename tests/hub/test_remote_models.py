@@ -119,6 +119,14 @@ def test_exl3_is_named_before_any_download(hub, cli, tiny_safetensors, tmp_path,
     assert "model.safetensors" not in hub.sent
 
 
+def test_an_index_left_beside_a_gguf_is_no_checkpoint():
+    from glm_server.hub.repository import RemoteFile, Repository
+
+    names = "m-Q8_0.gguf", "config.json", "model.safetensors.index.json"
+    files = {name: RemoteFile(name, 1, "git", "") for name in names}
+    assert list(Repository(REPO, "main", files).quants()) == ["Q8_0"]
+
+
 def test_a_safetensors_checkpoint_is_planned_and_pulled(hub, cli, tiny_safetensors):
     hub.publish({path.name: path for path in tiny_safetensors.iterdir()})
     assert json.loads(cli("plan", REPO, "--gpus", "2x24", "--json").stdout)["tp"] == 2

@@ -67,7 +67,8 @@ class Repository:
         """The files of each quant."""
         quants = {name: shard_names(first) for name, first in quants_among(self.files).items()}
         checkpoint = [p for p in self.files if "/" not in p and p.endswith(CHECKPOINT_SUFFIXES)]
-        if is_checkpoint(checkpoint) and (CONFIG in checkpoint or not quants):
+        has_weights = any(path.endswith(".safetensors") for path in self.files)
+        if has_weights and is_checkpoint(checkpoint) and (CONFIG in checkpoint or not quants):
             # An index may name shards in a subfolder, but beside others they are another model's.
             is_nested = not any(path.endswith(".safetensors") for path in checkpoint)
             nested = [path for path in self.files if is_nested and path.endswith(".safetensors")]

@@ -13,6 +13,7 @@ _BY_METHOD = {"exl3": "EXL3", "awq": "AWQ", "gptq": "GPTQ"}
 _BY_SUFFIX = {
     **dict.fromkeys(("trellis", "suh", "svh", "mcg", "mul1"), "EXL3"),
     **dict.fromkeys(("qweight", "qzeros", "scales"), "AWQ or GPTQ"),
+    **dict.fromkeys(("weight_zero_point", "weight_g_idx"), PACKED_INTEGERS),
     "g_idx": "GPTQ",
     "pre_quant_scale": "AWQ",
 }
