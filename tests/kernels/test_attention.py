@@ -6,6 +6,7 @@ import torch
 from glm_server.kernels import samples
 from tests.kernels import oracles
 from tests.kernels.oracles import assert_close
+from tests.kernels.storing import store_rows
 
 BF16, FP8 = torch.bfloat16, torch.uint8
 ROUNDED = {torch.float32: 5e-6, BF16: 4e-3}
@@ -34,7 +35,7 @@ def test_stored_rows_read_back(ops, device, cache_dtype, tokens):
     rows[:1, :128] = 0
     slots = torch.randperm(199)[:tokens] + 1
     slots[1::7] = 0  # padding
-    ops.store_latent(cache, slots.to(device), *rows.to(device).split(512, dim=1))
+    store_rows(ops, cache, slots, rows)
     stored, expected = oracles.latent_rows(cache), torch.zeros(200, 576, dtype=torch.float64)
     expected[slots[slots > 0]] = rows[slots > 0].double()
     assert torch.equal(stored[:, 512:], expected[:, 512:])
@@ -52,9 +53,7 @@ def test_fp8_rows_round_as_torch_does(triton_ops, device):
         for part in (values, -halfway, halfway * 1.001, halfway * 0.999)
     ]
     row = torch.cat(groups)[None]
-    triton_ops.store_latent(
-        cache, torch.ones(1, device=device).long(), row.to(device), row[:, :64].to(device)
-    )
+    store_rows(triton_ops, cache, torch.tensor([1]), torch.cat([row, row[:, :64]], 1))
     scales = cache[1:, 512:528].view(torch.float32).cpu().repeat_interleave(128, 1)
     assert torch.equal(cache[1:, :512].cpu(), (row / scales).to(torch.float8_e4m3fn).view(FP8))
 
@@ -100,7 +99,8 @@ def test_slots_past_a_row_are_not_used(ops, device):
 @pytest.mark.parametrize("size", [1e-7, 1e5])
 def test_fp8_attention_is_not_limited_to_the_range_of_fp16(ops, device, size):
     cache, rows = samples.empty_latent_cache(64, FP8, device), torch.randn(64, 576, device=device)
-    ops.store_latent(cache, torch.arange(64, device=device), rows[:, :512] * size, rows[:, 512:])
+    rows[:, :512] *= size
+    store_rows(ops, cache, torch.arange(64), rows)
     query = torch.randn(2, 8, 576, device=device)
     query[..., :512] /= size
     check(ops, query.bfloat16(), cache, torch.arange(64, device=device).int().view(2, 32))

@@ -8,6 +8,7 @@ from glm_server.kernels import samples
 from glm_server.kernels.matrix import PackedMatrix
 from tests.kernels import oracles
 from tests.kernels.oracles import TOLERANCE, assert_close
+from tests.kernels.storing import store_rows
 
 pytestmark = pytest.mark.slow
 
@@ -23,7 +24,7 @@ def test_latent_cache(triton_ops, device, dtype, width):
     slots = torch.arange(len(cache) - 16, len(cache), device=device)
     rows = torch.randn(16, 576, dtype=torch.bfloat16, device=device)
     query = torch.randn(1, 8, 576, dtype=torch.bfloat16, device=device)
-    triton_ops.store_latent(cache, slots, *rows.split(512, dim=1))
+    store_rows(triton_ops, cache, slots, rows)
     stored = oracles.latent_rows(cache[-16:])
     assert_close(stored, rows.cpu().double(), 2**-5)
     result = triton_ops.sparse_attention(*query.split(512, dim=2), cache, slots.int()[None], 0.05)

@@ -32,7 +32,6 @@ def record_a_layer(tokens, length):
     with recording(Target("RTX PRO 6000", 120, 188)) as launches:
         ops.embed(each, matrix(1, 19360, 6144), x.dtype)
         ops.linear(x, [matrix(1, 2048, 6144), matrix(1, 576, 6144)])
-        ops.store_latent(cache, each, x[:, :512], x[:, 512:576])
         ops.store_index_keys(index, each, x[:, :128], floats(128), floats(128), cos_sin, each)
         queries = new(tokens, 32, 128), floats(tokens, 32)
         selection = ops.select_keys(*queries, cos_sin, each, index, table, each, length, 2048)

@@ -111,11 +111,9 @@ class Ops(Protocol):
     ) -> Tensor:
         """A row is the query's latent, the key's 512 and 64 for rope. Returns the first, normed.
 
-        The second is normed and the third rotated, and both are written as by `store_latent`.
+        The second is normed and the third rotated, and both are written to the attention cache.
+        Slot 0 is padding, and skipped.
         """
-
-    def store_latent(self, cache: Tensor, slots: Tensor, latent: Tensor, rope: Tensor) -> None:
-        """Write [T, 512] and [T, 64] to the attention cache. Slot 0 is padding, and skipped."""
 
     def store_index_keys(
         self,

@@ -139,7 +139,6 @@ def _feed_forward(quant: QuantType, stack: int) -> tuple[PackedMatrix, PackedMat
 
 def _attention() -> None:
     for cache in _new(64, LATENT + ROPE), _new(64, FP8_ROW_BYTES, dtype=torch.uint8):
-        ops.store_latent(cache, _longs(8), _new(8, LATENT), _new(8, ROPE))
         norms, rope = (_floats(2048), _floats(LATENT)), (_floats(64, ROPE), _longs(8))
         ops.split_latents(_new(8, 2048 + LATENT + ROPE), norms, 1e-5, *rope, cache, _longs(8))
         for heads in 8, 16:

@@ -147,11 +147,6 @@ def _attention_cases(
     cache = samples.random_latent_cache(size, cache_dtype, device)
     cache[0] = 0xFF if cache_dtype == torch.uint8 else torch.nan  # page 0 is for padding
 
-    def store(ops: Ops, slots: Tensor, rows: Tensor) -> Tensor:
-        written = samples.empty_latent_cache(len(slots), cache_dtype, device)
-        ops.store_latent(written, slots, rows[:, :LATENT], rows[:, LATENT:])
-        return read_latent(written, slots)
-
     def rows() -> tuple[Tensor, ...]:
         values = torch.randn(77, LATENT + ROPE, dtype=torch.bfloat16, device=device)
         return torch.randperm(77, device=device), values
@@ -203,7 +198,6 @@ def _attention_cases(
     for tokens in sizes.attention_tokens[::2]:
         name = f"attention in shards {kind}, {tokens} tokens"
         yield Case(name, functools.partial(queries, tokens, 8), in_shards, _TWO_MATMULS)
-    yield Case(f"store_latent {kind}", rows, store, 0)
     yield Case(f"split_latents {kind}", rows, split, _ROUNDED_ONCE)
     for tokens, heads in zip(sizes.attention_tokens, (8, 16, 8, 8), strict=True):
         name = f"sparse_attention {kind}, {heads} heads, {tokens} tokens"

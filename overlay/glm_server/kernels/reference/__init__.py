@@ -10,7 +10,6 @@ from glm_server.kernels.reference.attention import (
     shard_rows_of,
     sparse_attention,
     split_latents,
-    store_latent,
 )
 from glm_server.kernels.reference.expert_slots import admit_experts, copy_experts
 from glm_server.kernels.reference.indexer import locate, select_keys, store_index_keys
@@ -51,5 +50,4 @@ __all__ = [
     "sparse_attention",
     "split_latents",
     "store_index_keys",
-    "store_latent",
 ]

@@ -29,12 +29,9 @@ def split_latents(
 ) -> Tensor:
     query, key, rope = latents.float().split([len(norms[0]), LATENT, ROPE], dim=1)
     key = torch.rms_norm(key, (LATENT,), norms[1], eps)
-    store_latent(cache, slots, key, rotate(rope, cos_sin[positions]))
+    rows = as_cache_rows(key, rotate(rope, cos_sin[positions]), cache.dtype)
+    cache[slots[slots > 0]] = rows[slots > 0]
     return torch.rms_norm(query, norms[0].shape, norms[0], eps).to(latents.dtype)
-
-
-def store_latent(cache: Tensor, slots: Tensor, latent: Tensor, rope: Tensor) -> None:
-    cache[slots[slots > 0]] = as_cache_rows(latent, rope, cache.dtype)[slots > 0]
 
 
 def as_cache_rows(latent: Tensor, rope: Tensor, dtype: torch.dtype) -> Tensor:

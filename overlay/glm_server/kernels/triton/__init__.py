@@ -2,7 +2,6 @@
 
 from glm_server.kernels.triton.attention.cache_writes import (
     split_latents,
-    store_latent,
 )
 from glm_server.kernels.triton.attention.shard_rows import shard_rows_of
 from glm_server.kernels.triton.attention.sparse import (
@@ -45,5 +44,4 @@ __all__ = [
     "sparse_attention",
     "split_latents",
     "store_index_keys",
-    "store_latent",
 ]

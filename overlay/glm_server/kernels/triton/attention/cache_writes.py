@@ -15,8 +15,6 @@ from glm_server.kernels.triton.runtime.dependent_launch import await_inputs
 from glm_server.kernels.triton.runtime.launch import contiguous_rows, launch, target_of
 from glm_server.kernels.triton.runtime.primitives import power_of_2, to_fp8
 
-_STORED_TOKENS = 2  # by each program
-
 
 def split_latents(
     latents: Tensor,
@@ -38,18 +36,6 @@ def split_latents(
         NATIVE_FP8=target.has_fp8,
     )
     return queries
-
-
-def store_latent(cache: Tensor, slots: Tensor, latent: Tensor, rope: Tensor) -> None:
-    target, latent, rope = target_of(cache.device), contiguous_rows(latent), contiguous_rows(rope)
-    launch(
-        store_latent_kernel,
-        (triton.cdiv(len(slots), _STORED_TOKENS),),
-        *(cache, slots.contiguous(), latent, rope, len(slots)),
-        *(cache.stride(0), latent.stride(0), rope.stride(0)),
-        TOKENS=_STORED_TOKENS,
-        NATIVE_FP8=target.has_fp8,
-    )
 
 
 @triton.jit
@@ -110,25 +96,3 @@ def split_latents_kernel(
         rotated = rotate(tl.load(start + WIDTH + 512 + short).to(tl.float32), angles)
         key = rms_norm(key, key_weight, eps, 512)
         _write_rows(cache + slot * cache_stride, key, rotated, slot > 0, NATIVE_FP8)
-
-
-@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["slots"])
-def store_latent_kernel(
-    cache: tl.tensor,
-    slots: tl.tensor,
-    latent: tl.tensor,
-    rope: tl.tensor,
-    tokens: tl.tensor,
-    cache_stride: tl.tensor,
-    latent_stride: tl.tensor,
-    rope_stride: tl.tensor,
-    TOKENS: tl.constexpr,
-    NATIVE_FP8: tl.constexpr,
-) -> None:
-    token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
-    present = token < tokens
-    slot = tl.load(slots + token, present, 0).to(tl.int64)
-    wide, short = tl.arange(0, 512)[None, :], tl.arange(0, 64)[None, :]
-    values = tl.load(latent + token * latent_stride + wide, present, 0.0).to(tl.float32)
-    rotated = tl.load(rope + token * rope_stride + short, present, 0.0).to(tl.float32)
-    _write_rows(cache + slot * cache_stride, values, rotated, slot > 0, NATIVE_FP8)
