@@ -15,7 +15,6 @@ import openai
 import psutil
 import pytest
 
-from glm_server.api.failures import QUEUE_IS_FULL
 from tests.end_to_end.protocols import Reply, chat, messages, responses
 from tests.support.script import scripted_server
 from tests.support.servers import ROOT, assert_refused, run_cli, wait_until
@@ -391,10 +390,8 @@ def test_a_waiting_stream_is_kept_alive_and_a_full_queue_says_when_to_retry(http
         go_on.set()
         finished = '"finish_reason":"stop"'
         ends = finished, "event: message_stop", "event: response.completed", finished
-        # sglang turns away those that reach it during one step, beyond its queue of two.
-        cut = [text for text, end in zip(streams, ends, strict=True) if end not in text]
-        assert len(cut) <= 2
-        assert all(QUEUE_IS_FULL in text for text in cut), cut
+        for text, end in zip(streams, ends, strict=True):
+            assert end in text
     assert set(first_lines[:4]) == {": keep-alive", "event: ping", "event: response.created"}
     assert {(it.status_code, it.headers["retry-after"]) for it in refusals} == {(503, "5")}
 

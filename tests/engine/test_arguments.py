@@ -134,6 +134,19 @@ def test_overrides_reach_our_decoder(sglang_plugin, tiny_file):
         with_overrides(config, {"rope_parameters": {"rope_type": "yarn"}})
 
 
+@pytest.mark.parametrize(
+    ("running", "waiting", "is_refused"), [(0, 3, False), (0, 4, True), (2, 1, False), (2, 2, True)]
+)
+def test_a_burst_fills_the_running_places_before_the_queue(running, waiting, is_refused):
+    from glm_server.engine.hooks.queue_limit import count_free_places
+
+    scheduler = mock.Mock(
+        max_running_requests=2, max_queued_requests=2, waiting_queue=[0] * waiting
+    )
+    scheduler.running_batch.reqs = [0] * running
+    assert count_free_places(lambda *_: True, scheduler, None) == is_refused
+
+
 def test_an_unpatched_sglang_names_the_command(resolve, monkeypatch, capsys):
     monkeypatch.setattr("glm_server.patching.apply.missing_patches", lambda: ["0001"])
     with pytest.raises(SystemExit, match="2"):

@@ -39,6 +39,7 @@ from glm_server.engine.hooks import (
     model_files,
     progress,
     prompt_logprobs,
+    queue_limit,
     sharded_pool,
     shared_memory,
     speculation,
@@ -101,6 +102,9 @@ HOOKS: dict[Where, Iterable[Around | Instead]] = {
         # Progress, stop strings and the thinking budget
         Around(f"{_REPORTER}.report_prefill_stats", progress.report_prefill),
         Around(f"{_SENDER}.send_output", progress.note_output),
+        Around(
+            f"{_MANAGERS}.scheduler.Scheduler._abort_on_queued_limit", queue_limit.count_free_places
+        ),
         Around(f"{_LOGPROBS}._process_input_token_logprobs", prompt_logprobs.keep_the_last_id),
         Around(f"{_REQUEST}._check_str_based_finish", stop_strings.stop_only_in_answer),
         Around(f"{_REQUEST}.check_match_stop_str_prefix", stop_strings.stop_only_in_answer),
