@@ -26,6 +26,8 @@ def test_it_agrees_and_drafts_in_graphs(tmp_path, formats, experts):
         with same_choices(server, model):
             SAME_CHOICES.check(torch.cat(traffic.scored_prompts(server, model, traffic.UNCACHED)))
             SAME_CHOICES.check(traffic.shrinking_batch(server, model, traffic.UNCACHED))
-        assert server.generate(traffic.prompt(9), 8)["meta_info"]["spec_verify_ct"] > 0
-        assert "Capture draft extend" in server.log
+        replays = len(server.journal.entries("graph replay"))
+        steps = server.generate(traffic.prompt(9), 8)["meta_info"]["spec_verify_ct"]
+        # The drafts, their verification, and the draft's own cache.
+        assert len(server.journal.entries("graph replay")) - replays >= 3 * steps > 0
         assert server.compiled_late() == []
