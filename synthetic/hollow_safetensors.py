@@ -10,12 +10,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from tokenizers import Tokenizer, decoders, models
+
 from glm_server.bench.model.synthetic_gguf import SyntheticGguf, Table
 from glm_server.checkpoint.gguf.config import ARCHITECTURE, read_config
 from glm_server.checkpoint.metadata import Metadata
 from glm_server.checkpoint.safetensors.names import name_in_file
+from glm_server.checkpoint.vocabulary import STOP_TOKENS
 from synthetic.hollow import NEXTN
-from synthetic.tokenizer import build_tokenizer
 
 _GLM = SyntheticGguf("NVFP4")
 _ITEM_BYTES = {"F32": 4, "BF16": 2, "U8": 1, "F8_E4M3": 1}
@@ -60,6 +62,15 @@ def _write_shard(path: Path, entries: list[Entry]) -> None:
         file.truncate(file.tell() + end)
 
 
+def _tokenizer() -> Tokenizer:
+    """Of the real size, and with the hollow GGUF's tokens."""
+    tokens = _GLM.tokenizer_keys()["tokenizer.ggml.tokens"]
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(list(STOP_TOKENS))
+    return tokenizer
+
+
 def write_hollow_nvfp4(folder: Path) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     layers = range(_GLM.layers + 1)
@@ -85,7 +96,7 @@ def write_hollow_nvfp4(folder: Path) -> Path:
     stated["quantization_config"] = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
     (folder / "config.json").write_text(json.dumps(stated))
     (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
-    build_tokenizer().save_pretrained(folder)
+    _tokenizer().save(str(folder / "tokenizer.json"))
     return folder
 
 
